@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CASES, Server, assert_has, pti, tokens_of, with};
+use crate::harness::{
+    CASES, Server, assert_has, cache_of, pti, tokens_of, tolerance, tuned_dtype, with,
+};
 
 /// The cases whose pictures are resized. Our resizer and Pillow differ by a level in some pixels.
 const RESIZED: [&str; 4] = ["low", "auto", "high", "chat"];
@@ -63,7 +65,7 @@ fn batched_with_mixed_strengths() {
 #[test]
 fn preempted_or_not() {
     // Three choices of 5 blocks start in 22, and each grows to 11.
-    let (tight, roomy) = (Server::tiny("--kv-cache-size 352KiB"), Server::tiny(""));
+    let (tight, roomy) = (Server::tiny(&cache_of(22)), Server::tiny(""));
     for name in ["all four", "text_key", "unsteered"] {
         let request = with(&CASES[name].request(), json!({"n": 3, "max_tokens": 200}));
         let (preempted, calm) = (tight.chat(&request), roomy.chat(&request));
@@ -73,7 +75,11 @@ fn preempted_or_not() {
             let response = with(&preempted, json!({"choices": [choice]}));
             assert_pytorchs(name, &response);
             for (actual, expected) in tokens_of(&response).iter().zip(tokens_of(&calm)) {
-                assert!(actual.0 == expected.0 && (actual.1 - expected.1).abs() < 1e-4, "{name}");
+                assert!((actual.1 - expected.1).abs() < tolerance(1e-4), "{name}");
+                if actual.0 != expected.0 {
+                    assert_ne!(tuned_dtype(), "f32", "{name}: only 16 bits may turn a close call");
+                    break;
+                }
             }
         }
     }
@@ -166,7 +172,6 @@ fn a_known_photo_under_another_prompt_skips_the_tower() {
     }
 }
 
-/// A GPU runs f32 on the portable kernels, so this is what tries its own on whole answers.
 #[test]
 fn f16_batched_and_preempted_gives_pytorchs_tokens() {
     for (flags, logprobs) in [("", true), ("", false), ("--kv-cache-size 256KiB", false)] {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CASES, Server, assert_has, status_and_json, streamed_text, text_of, tokens_of, with,
+    CASES, Server, assert_has, cache_of, status_and_json, streamed_text, text_of, tokens_of, with,
 };
 
 #[derive(Deserialize)]
@@ -44,8 +44,9 @@ fn alone_with_and_without_the_shift() {
 
 #[test]
 fn together_in_a_cache_that_forces_preemption() {
-    // 36 blocks, which is just what the widest search may need.
-    let (server, searches) = (Server::tiny("--kv-cache-size 576KiB --step-tokens 8"), searches());
+    // Just what the widest search may need.
+    let server = Server::tiny(&format!("{} --step-tokens 8", cache_of(36)));
+    let searches = searches();
     std::thread::scope(|scope| {
         for search in searches.iter().cycle().take(3 * searches.len()) {
             scope.spawn(|| search.check(&server));
@@ -76,7 +77,7 @@ fn a_stream_and_a_stop_string_give_the_same_text() {
 
 #[test]
 fn what_cannot_work_is_refused() {
-    let server = Server::tiny("--kv-cache-size 256KiB");
+    let server = Server::tiny(&cache_of(16));
     let request = with(&CASES["stored"].request(), json!({"num_beams": 4}));
     for (fields, param, cause) in [
         (json!({"num_beams": 17}), "num_beams", "from 1 to 16"),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CASES, Case, Server, assert_has, assert_refused, finish, pti, streamed_text, tensor, text_of,
-    tokens_of, wait_until, with,
+    CASES, Case, Server, assert_has, assert_refused, cache_of, finish, pti, streamed_text, tensor,
+    text_of, tokens_of, wait_until, with,
 };
 
 const VTI: &str = "--vti-directions decoding/vti.safetensors";
@@ -38,9 +38,9 @@ fn each_agrees_with_pytorch_alone_and_with_the_shift() {
 /// They share a prompt, so an altered block or tile that was shared would show.
 #[test]
 fn all_share_a_batch_with_ordinary_requests_through_preemption() {
-    for (size, takes_opera) in [("150KiB", false), ("820KiB", true)] {
+    for (size, takes_opera) in [(cache_of(9), false), (cache_of(51), true)] {
         let (server, mut cases) =
-            (Server::tiny(&format!("{VTI} --kv-cache-size {size} --step-tokens 16")), cases());
+            (Server::tiny(&format!("{VTI} {size} --step-tokens 16")), cases());
         let ordinary = with(&cases["vcd with pti"].request(), json!({"decoding": null}));
         let alone = Server::tiny("--step-tokens 16").chat(&ordinary)["choices"].take();
         cases.retain(|name, _| takes_opera || !name.contains("opera"));
@@ -145,7 +145,7 @@ fn a_preset_may_name_one() {
 
 #[test]
 fn a_wrong_method_or_key_is_named() {
-    let (server, request) = (Server::tiny("--kv-cache-size 200KiB"), cases()["vcd"].request());
+    let (server, request) = (Server::tiny(&cache_of(12)), cases()["vcd"].request());
     for (decoding, cause) in [
         (json!({"vdc": {}}), "`vcd`, `pai`, `vista`, `vti`, `opera`"),
         (json!({"vcd": {"gamma": 1}}), "`alpha`, `beta`, `noise_step`"),

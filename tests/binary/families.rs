@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::harness::{
     Case, Server, assert_has, finish, fixture, image_part, pti, status_and_json, text_of,
-    tokens_of, with,
+    tokens_of, tolerance, tuned_dtype, with,
 };
 
 fn cases(family: &str) -> BTreeMap<String, Case> {
@@ -35,28 +35,32 @@ fn agrees_with_pytorch(family: &str) {
             );
         }
     }
-    let case = &cases(family)["steered"];
-    for flags in ["--dtype bf16", "--dtype f16", "--dtype f16 --kernels portable"] {
-        let error = case.first_error(&serve(family, flags));
-        assert!(
-            error < if flags.contains("bf16") { 0.3 } else { 0.05 },
-            "{flags} is off by {error}"
-        );
-    }
+    let portable = serve(family, "--dtype f16 --kernels portable");
+    let error = cases(family)["steered"].first_error(&portable);
+    assert!(error < 0.05, "portable f16 is off by {error}");
+}
 
-    // On a GPU, only answers without log-probabilities are drawn on the device.
-    for dtype in ["bf16", "f16"] {
+/// These are the types that a GPU has tuned kernels for.
+fn follows_pytorch(family: &str) {
+    for (dtype, tolerance, least_share) in [("f16", 0.05, 0.7), ("bf16", 0.3, 0.3)] {
         let server = serve(family, &format!("--dtype {dtype}"));
-        let answer = |logprobs| {
-            text_of(&server.chat(&with(
-                &case.request(),
-                json!({"logprobs": logprobs, "cache_salt": format!("{logprobs}")}),
-            )))
-            .to_owned()
-        };
-        assert_eq!(answer(false), answer(true), "{dtype}");
-    }
+        let (mut same, mut all) = (0, 0);
+        for (name, case) in cases(family) {
+            let name = format!("{name} in {dtype}");
+            let response = server.chat(&case.request());
+            same += case.assert_follows(&response, tolerance, &name);
+            all += case.tokens.len();
 
+            let unreported = with(&case.request(), json!({"logprobs": false, "cache_salt": name}));
+            let reported = with(&case.request(), json!({"cache_salt": format!("other {name}")}));
+            assert_eq!(text_of(&server.chat(&unreported)), text_of(&server.chat(&reported)));
+        }
+        assert!(same as f64 >= least_share * all as f64, "{dtype} keeps {same} of {all} tokens");
+    }
+}
+
+fn steers_by_its_own_directions(family: &str) {
+    let case = &cases(family)["steered"];
     let folder = tempfile::tempdir().unwrap();
     let labels = "--instances extract/instances.json --captions extract/captions.json";
     let (out, extract) = (
@@ -79,7 +83,8 @@ fn runs_every_method(family: &str) {
     let flags = "--method vti --pairs decoding/pairs.json --images pictures --trials 1";
     finish(&mut pti(&format!("extract --model families/{family} {flags} --out {file}")), 0);
     let [tuned, portable] = ["auto", "portable"].map(|kernels| {
-        serve(family, &format!("--dtype f32 --kernels {kernels} --vti-directions {file}"))
+        let dtype = tuned_dtype();
+        serve(family, &format!("--dtype {dtype} --kernels {kernels} --vti-directions {file}"))
     });
     for fields in crate::decoding::at_zero() {
         case.assert_agrees(
@@ -100,7 +105,7 @@ fn runs_every_method(family: &str) {
             with(&case.request(), json!({"decoding": decoding, "seed": 1, "max_tokens": 3}));
         let [own, other] = [&tuned, &portable].map(|server| tokens_of(&server.chat(&request)));
         assert!(
-            own.iter().zip(other).all(|(own, other)| (own.1 - other.1).abs() < 0.005),
+            own.iter().zip(other).all(|(own, other)| (own.1 - other.1).abs() < tolerance(0.005)),
             "{decoding}"
         );
         assert!(
@@ -112,10 +117,26 @@ fn runs_every_method(family: &str) {
 
 macro_rules! families {
     ($($test:ident: $folder:literal,)*) => {$(
-        #[test]
-        fn $test() {
-            agrees_with_pytorch($folder);
-runs_every_method($folder);
+        mod $test {
+            #[test]
+            fn agrees_with_pytorch() {
+                super::agrees_with_pytorch($folder);
+            }
+
+            #[test]
+            fn follows_pytorch_in_16_bits() {
+                super::follows_pytorch($folder);
+            }
+
+            #[test]
+            fn steers_by_its_own_directions() {
+                super::steers_by_its_own_directions($folder);
+            }
+
+            #[test]
+            fn runs_every_method() {
+                super::runs_every_method($folder);
+            }
         }
     )*};
 }

@@ -22,6 +22,25 @@ pub fn fixture(path: impl AsRef<Path>) -> PathBuf {
 /// Only so that a fault ends in a failure instead of a hang.
 const PATIENCE: Duration = Duration::from_secs(1200);
 
+/// The device that the GPU check names, so that it cannot pass on the CPU.
+static DEVICE: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("TEST_DEVICE").ok());
+
+/// The widest type that the device has tuned kernels for. A GPU has none for f32.
+pub fn tuned_dtype() -> &'static str {
+    if DEVICE.as_deref() == Some("cuda") { "f16" } else { "f32" }
+}
+
+/// How far a log-probability may be from PyTorch's in [`tuned_dtype`].
+pub fn tolerance(in_f32: f64) -> f64 {
+    if tuned_dtype() == "f32" { in_f32 } else { in_f32.max(0.05) }
+}
+
+/// The flag that gives [`Server::tiny`] this many blocks of 32 tokens.
+pub fn cache_of(blocks: usize) -> String {
+    let block_kib = if tuned_dtype() == "f32" { 16 } else { 8 };
+    format!("--kv-cache-size {}KiB", blocks * block_kib)
+}
+
 /// `pti`, run in the fixtures' folder, with none of the caller's settings.
 pub fn pti(args: &str) -> Command {
     let mut command = Command::new(
@@ -31,8 +50,10 @@ pub fn pti(args: &str) -> Command {
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("PTI_")) {
         command.env_remove(name);
     }
-    // The GPU check names the device, so that it cannot pass on the CPU.
-    command.envs(std::env::var_os("TEST_DEVICE").map(|device| ("PTI_DEVICE", device)));
+    if let Some(device) = &*DEVICE {
+        // Many servers share the GPU, and each would otherwise fill it with its cache.
+        command.env("PTI_DEVICE", device).env("PTI_KV_CACHE_SIZE", "64MiB");
+    }
     command
 }
 
@@ -86,10 +107,10 @@ pub struct Server {
 }
 
 impl Server {
-    /// The tiny model in f32, with its two direction files.
+    /// The tiny model in [`tuned_dtype`], with its two direction files.
     pub fn tiny(flags: &str) -> Self {
         let base = "serve --model tiny --directions directions --port 0";
-        Self::start(pti(&format!("{base} {flags}")).env("PTI_DTYPE", "f32")).unwrap()
+        Self::start(pti(&format!("{base} {flags}")).env("PTI_DTYPE", tuned_dtype())).unwrap()
     }
 
     /// Fails with the log if the process ends before it listens.
@@ -108,8 +129,6 @@ impl Server {
 
     /// It has no address yet.
     pub fn spawn(command: &mut Command) -> Self {
-        // Several servers share a GPU.
-        command.env("PTI_GPU_MEMORY_FRACTION", "0.1");
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let (lines, log) = channel();
         let stderr = BufReader::new(process.stderr.take().unwrap());
@@ -179,6 +198,14 @@ impl Server {
         self.log.lock().unwrap().recv_timeout(PATIENCE).ok()
     }
 
+    /// A failure on another machine must be understood without a second run.
+    fn print_log(&self) {
+        let Ok(log) = self.log.lock() else { return };
+        let unread = Vec::from_iter(log.iter());
+        let latest = &unread[unread.len().saturating_sub(10)..];
+        eprintln!("The server's log:\n{}{}", self.startup_log, latest.join("\n"));
+    }
+
     pub fn url(&self, path: &str) -> String {
         format!("http://{}{path}", self.address)
     }
@@ -217,6 +244,9 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
+        if std::thread::panicking() {
+            self.print_log();
+        }
     }
 }
 
@@ -282,13 +312,30 @@ impl Case {
 
     /// The response may go on past PyTorch's answer.
     #[track_caller]
-    pub fn assert_agrees(&self, response: &Value, tolerance: f64, name: &str) {
+    pub fn assert_agrees(&self, response: &Value, in_f32: f64, name: &str) {
+        let tolerance = tolerance(in_f32);
         assert_eq!(response["usage"]["prompt_tokens"], self.prompt_tokens, "{name}");
         let (bytes, logprobs): (Vec<_>, Vec<_>) = tokens_of(response).into_iter().unzip();
         for (actual, expected) in logprobs.iter().zip(&self.logprobs) {
             assert!((actual - expected).abs() < tolerance, "{name}: {actual} is not {expected}");
         }
         assert_eq!(bytes[..self.bytes.len()], self.bytes, "{name}");
+    }
+
+    /// In 16 bits a close call may go the other way, and the answers then part. Returns how many
+    /// tokens came before that.
+    #[track_caller]
+    pub fn assert_follows(&self, response: &Value, tolerance: f64, name: &str) -> usize {
+        let expected = self.bytes.iter().zip(&self.logprobs);
+        let mut same = 0;
+        for ((bytes, logprob), (own_bytes, own)) in expected.zip(tokens_of(response)) {
+            assert!((own - logprob).abs() < tolerance, "{name}: {own} is not {logprob}");
+            if own_bytes != *bytes {
+                break;
+            }
+            same += 1;
+        }
+        same
     }
 
     /// How far the server is from PyTorch on the first token, which it need not rank first.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::harness::{CASES, Server, streamed_text, text_of, tokens_of, with};
+use crate::harness::{CASES, Server, cache_of, streamed_text, text_of, tokens_of, with};
 
 /// The tiny tokenizer's ids.
 const END_OF_TURN: u32 = 296;
@@ -85,8 +85,8 @@ fn the_end_of_turn_stops_unless_told_not_to() {
 
 #[test]
 fn with_no_limit_an_answer_runs_to_the_end_of_the_context() {
-    // The second cache has three blocks, and so cuts the context.
-    for (flags, context) in [("", 1024), ("--kv-cache-size 48KiB", 96)] {
+    // The second cache cuts the context.
+    for (flags, context) in [("", 1024), (&cache_of(3), 96)] {
         let request = with(&CASES["low"].request(), json!({"max_tokens": null, "n": 2}));
         let response = Server::tiny(flags).chat(&request);
         assert_eq!(reason(&response), "length");

@@ -3,7 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::harness::{CASES, Server, assert_refused, pti, streamed_text, text_of, user, with};
+use crate::harness::{
+    CASES, Server, assert_refused, cache_of, pti, streamed_text, text_of, user, with,
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -51,7 +53,7 @@ fn assert_sightings(response: &Value) {
 
 #[test]
 fn every_way_of_picking_tokens_keeps_to_the_schema() {
-    let server = Server::tiny("--kv-cache-size 512KiB");
+    let server = Server::tiny(&cache_of(32));
     let request = sighting(&CASES["stored"].request());
     std::thread::scope(|scope| {
         for fields in [
