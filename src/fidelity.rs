@@ -98,7 +98,7 @@ fn next_logits(
         batch.segments.push(Segment { tokens: last, blocks });
     }
     let logits = model.forward(&batch, cache)?.expect("every row wants logits");
-    Ok(logits.to_dtype(DType::F32)?.to_vec2()?)
+    Ok(model.kernels().download(&logits)?()?.to_dtype(DType::F32)?.to_vec2()?)
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Question, within};
 use crate::engine::{BeamSearch, Lane, Method, Next, Output, Progress, Request, Search};
-use crate::kernels::{OpenAttention, likeliest};
+use crate::kernels::{OpenAttention, likeliest, moved};
 use crate::model::{Hook, Notes};
 use crate::prompt::{Prompt, Vocabulary};
 
@@ -97,7 +97,7 @@ impl Hook for Watching {
     fn attention(&self, attention: &OpenAttention, notes: &mut Notes) -> Result<Option<Tensor>> {
         if attention.layer == self.last_layer {
             let weights = softmax_last_dim(&attention.last_scores()?)?.max(0)?;
-            notes.push(weights.broadcast_div(&weights.sum_all()?)?.to_device(&Device::Cpu)?);
+            notes.push(moved(&weights.broadcast_div(&weights.sum_all()?)?, &Device::Cpu)?);
         }
         Ok(None)
     }

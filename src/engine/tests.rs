@@ -119,9 +119,9 @@ fn each_kind_of_model_agrees_with_pytorch_and_replays_graphs() {
     for family in ["llava-hub", "qwen-vl", "qwen2.5-vl-hub", "qwen3-vl", "deepseek-7b-port"] {
         let gpu = Emulator::default();
         let served = Served::new(family, &gpu, Limits { sequences: 1, ..ROOMY });
-        let before = gpu.replays.load(Relaxed);
+        gpu.take_traffic();
         ["steered", "chat"].into_iter().for_each(|case| served.assert_agrees(case));
-        assert!(gpu.replays.load(Relaxed) > before, "{family}");
+        assert!(gpu.take_traffic().replays > 0, "{family}");
     }
 }
 
@@ -187,11 +187,11 @@ fn running_ahead_of_the_host_changes_no_answer() {
             ]
         };
         let alone = requests().map(|request| served.answers([with_logprobs(request)]));
-        assert!(alone[2][0].len() <= 4 && gpu.overlapped.load(Relaxed) == 0);
+        assert!(alone[2][0].len() <= 4 && gpu.take_traffic().replays_ahead == 0);
         for (together, [alone]) in served.answers(requests()).iter().zip(&alone) {
             assert_eq!(texts(together), texts(alone), "with {blocks} blocks");
         }
-        assert!(gpu.overlapped.load(Relaxed) > 20);
+        assert!(gpu.take_traffic().replays_ahead > 20);
     }
 }
 
@@ -211,10 +211,10 @@ fn a_kernel_that_is_wrong_or_missing_is_replaced() {
             served.answers([served.request("steered"), with_logprobs(served.request("steered"))]);
         assert_eq!(texts(&plain), texts(&host));
         // The rest stay in use.
-        let before = gpu.replays.load(Relaxed);
+        gpu.take_traffic();
         served.assert_agrees("chat");
         let keeps_graphs = matches!(gpu.idle, Some("copy_blocks" | "shift" | "sample"));
-        assert_eq!(gpu.replays.load(Relaxed) > before, keeps_graphs, "{:?}", gpu.idle);
+        assert_eq!(gpu.take_traffic().replays > 0, keeps_graphs, "{:?}", gpu.idle);
     }
 }
 

@@ -3,7 +3,9 @@
 use std::cmp::Ordering;
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
+
+use super::moved;
 
 /// A token with its logit, weight or log-probability.
 pub type Scored = (u32, f32);
@@ -38,6 +40,7 @@ pub struct OnHost;
 
 impl Sampler for OnHost {
     fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Drawn> {
+        let logits = moved(logits, &Device::Cpu)?;
         let pick = |draw: &Draw| {
             Ok(draw.pick(&logits.get(draw.row as usize)?.to_dtype(DType::F32)?.to_vec1()?))
         };

@@ -13,6 +13,7 @@ pub mod cuda;
 mod devices;
 mod draw;
 mod portable;
+mod transfer;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use candle_core::{DType, Device, Result, Tensor};
 pub use devices::{Memory, memory, open_cuda, portable, portable_int8, tuned};
 pub use draw::{Draw, Drawn, Sampler, Scored, best, likeliest};
 pub use portable::{OpenAttention, Push, turn};
+pub use transfer::{Pending, moved};
 
 /// Tokens in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
@@ -44,6 +46,17 @@ pub trait Kernels: Send + Sync {
 
     /// The type of the tensors that pass between operations.
     fn activation_dtype(&self) -> DType;
+
+    /// Puts a tensor from host memory on the device, behind the work that is queued there.
+    fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
+        moved(tensor, self.device())
+    }
+
+    /// The tensor in host memory. Nothing may write to it until the result has been waited for.
+    fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
+        let host = moved(tensor, &Device::Cpu)?;
+        Ok(Box::new(|| Ok(host)))
+    }
 
     /// Takes weights from host memory, in any float type, into the form that multiplies fastest.
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>>;

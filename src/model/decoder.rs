@@ -120,9 +120,7 @@ impl Decoder {
                 Affine { weight: head, bias: None },
                 Activation::Identity,
             ))?,
-            embeddings: embeddings
-                .to_dtype(kernels.storage_dtype())?
-                .to_device(kernels.device())?,
+            embeddings: kernels.upload(&embeddings.to_dtype(kernels.storage_dtype())?)?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<anyhow::Result<_>>()?,
             norm: norm(weights.at("norm"), width, shape.eps)?,
             logn_length: config.logn_length,

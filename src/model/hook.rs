@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::kernels::{OpenAttention, Push, turn};
+use crate::kernels::{OpenAttention, Push, moved, turn};
 
 /// What a hook keeps of one pass.
 pub type Notes = Vec<Tensor>;
@@ -60,8 +60,7 @@ impl LayerOutput {
     /// The rows, had the MLP's output been turned before it joined the residual.
     pub fn with_mlp_turned(&self, toward: &Tensor, push: Push) -> Result<Tensor> {
         let residual = self.before_mlp.to_dtype(DType::F32)?;
-        let turned =
-            turn(&(self.rows()? - &residual)?, &toward.to_device(residual.device())?, push)?;
+        let turned = turn(&(self.rows()? - &residual)?, &moved(toward, residual.device())?, push)?;
         residual + turned
     }
 }

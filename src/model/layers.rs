@@ -9,7 +9,7 @@ use crate::kernels::{Activation, Affine, Kernels, Linear, Norm, NormWeights, Pro
 
 /// Puts a tensor where the kernels read it beside activations.
 pub fn place(tensor: Tensor, kernels: &dyn Kernels) -> candle_core::Result<Tensor> {
-    tensor.to_dtype(kernels.activation_dtype())?.to_device(kernels.device())
+    kernels.upload(&tensor.to_dtype(kernels.activation_dtype())?)
 }
 
 /// A linear layer's weight, and its bias if it has one.

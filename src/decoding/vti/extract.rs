@@ -13,6 +13,7 @@ use serde::Deserialize;
 
 use super::Directions;
 use crate::files::digest;
+use crate::kernels::moved;
 use crate::model::{LayerOutput, Model, TowerHook};
 use crate::prompt::{Detail, Message, Picture, Prompter, decode_picture};
 use crate::steering::extract::aggregate;
@@ -62,7 +63,7 @@ impl Extractor<'_> {
                 let tiles = self.model.encode_all(&faithful)?;
                 let difference = (self.model.hidden_states(&faithful, &tiles)?
                     - self.model.hidden_states(&invented, &tiles)?)?;
-                text.push(difference.to_device(&Device::Cpu)?.unsqueeze(1)?);
+                text.push(moved(&difference, &Device::Cpu)?.unsqueeze(1)?);
                 // The last tile shows the whole photo.
                 image.push(self.image_difference(
                     &faithful.tiles.last().context("it has no tile")?.pixels,
@@ -94,7 +95,7 @@ impl Extractor<'_> {
         for _ in 0..self.trials {
             difference = (difference + (states(self.masked, rng.random())? / self.trials as f64)?)?;
         }
-        Ok(difference.to_device(&Device::Cpu)?)
+        Ok(moved(&difference, &Device::Cpu)?)
     }
 }
 

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::cache::{CacheCase, cache};
 use super::{Outcome, layers};
 use crate::kernels::{
-    self, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Precision,
+    self, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, Precision,
     Projection, Sampler, WindowAttention,
 };
 
@@ -79,6 +79,14 @@ impl Kernels for Guard {
 
     fn precision(&self) -> Precision {
         self.tuned.precision()
+    }
+
+    fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.tuned.upload(tensor)
+    }
+
+    fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
+        self.tuned.download(tensor)
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

@@ -57,7 +57,7 @@ pub fn product(
             let residual = (seed % 2 == 1).then(|| random(1, &[rows, outputs], 1.0)).transpose()?;
             let placed = residual.as_ref().map(|all| to_kernels(all, kernels)).transpose()?;
             let y = linear.forward(&to_kernels(&x, kernels)?, placed.as_ref())?;
-            actual.push(y.to_device(&Device::Cpu)?.index_select(&ends, 1)?);
+            actual.push(to_host(&y)?.index_select(&ends, 1)?);
             let residual = residual.map(|all| all.index_select(&ends, 1)).transpose()?;
             expected.push(oracle.forward(&x, residual.as_ref())?);
         }

@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Kernels, Operation, Precision, Rotation};
+use super::{Kernels, Operation, Precision, Rotation, moved};
 pub use guard::Guard;
 pub use survey::survey;
 
@@ -91,12 +91,12 @@ fn worst(actual: &[Tensor], expected: &[Tensor]) -> Result<f32> {
 
 /// An f32 copy.
 pub fn to_host(tensor: &Tensor) -> Result<Tensor> {
-    tensor.force_contiguous()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)
+    moved(&tensor.force_contiguous()?, &Device::Cpu)?.to_dtype(DType::F32)
 }
 
 /// A copy that `kernels` can read, and overwrite.
 fn to_kernels(tensor: &Tensor, kernels: &dyn Kernels) -> Result<Tensor> {
-    tensor.copy()?.to_dtype(kernels.activation_dtype())?.to_device(kernels.device())
+    kernels.upload(&tensor.copy()?.to_dtype(kernels.activation_dtype())?)
 }
 
 /// Values in ±`scale`, a power of two. Every type holds them exactly, so all start from the same.

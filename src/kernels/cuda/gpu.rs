@@ -3,12 +3,12 @@
 use std::sync::{Mutex, MutexGuard};
 
 use bytemuck::Pod;
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 use super::launch::{Address, Gemm, Launch, NULL};
+use crate::kernels::Pending;
 
 pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
-pub type Download = Box<dyn FnOnce() -> Result<Vec<u32>> + Send>;
 
 /// One stream of a GPU. Work runs in the order that it is queued, and so do frees.
 pub trait Driver: Send + Sync + 'static {
@@ -36,8 +36,29 @@ pub trait Driver: Send + Sync + 'static {
     /// All that it touches must outlive the replays.
     unsafe fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
 
+    /// Queues a copy to the device. `bytes` may change as soon as this returns.
+    ///
+    /// # Safety
+    /// `to` must be live, and as long as `bytes`.
+    unsafe fn write(&self, to: Address, bytes: &[u8]) -> Result<()>;
+
     /// The result waits for the work queued so far, and not for any queued later.
-    fn download(&self, tokens: &Tensor) -> Result<Download>;
+    ///
+    /// # Safety
+    /// `len` bytes at `from` must stay live until the result has been waited for, or dropped.
+    unsafe fn read(&self, from: Address, len: usize) -> Result<Pending<Vec<u8>>>;
+}
+
+/// The storage of a tensor in host memory.
+pub fn host_bytes(storage: &Storage) -> Result<&[u8]> {
+    Ok(match storage {
+        Storage::Cpu(CpuStorage::U8(values)) => values,
+        Storage::Cpu(CpuStorage::U32(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
+        _ => bail!("no CUDA kernel reads {:?} on {:?}", storage.dtype(), storage.device()),
+    })
 }
 
 pub struct Gpu {
@@ -96,13 +117,42 @@ impl Gpu {
 
     /// A weight from host memory. The device converts it, which is much faster.
     pub fn place(&self, tensor: &Tensor) -> Result<Tensor> {
-        let whole = tensor.is_contiguous() && tensor.layout().start_offset() == 0;
-        let tensor = if whole { tensor.clone() } else { tensor.force_contiguous()? };
-        tensor.to_device(self.driver.device())?.to_dtype(self.dtype)
+        self.upload_tensor(tensor)?.to_dtype(self.dtype)
     }
 
+    /// As a tensor of words.
     pub fn upload<T: Pod>(&self, items: &[T]) -> Result<Tensor> {
-        Tensor::new(bytemuck::cast_slice::<T, u32>(items), self.driver.device())
+        let words = self.driver.allocate(size_of_val(items) / size_of::<u32>(), DType::U32)?;
+        self.write(&words, bytemuck::cast_slice(items))?;
+        Ok(words)
+    }
+
+    /// Of a view, it copies the view's own values alone.
+    pub fn upload_tensor(&self, host: &Tensor) -> Result<Tensor> {
+        let host = host.contiguous()?;
+        let (storage, layout) = host.storage_and_layout();
+        let start = layout.start_offset() * host.dtype().size_in_bytes();
+        let copy = self.driver.allocate(host.elem_count(), host.dtype())?;
+        self.write(&copy, &host_bytes(&storage)?[start..][..byte_len(&host)])?;
+        copy.reshape(host.shape())
+    }
+
+    /// Overwrites the start of `tensor`.
+    pub fn write(&self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
+        if bytes.len() > byte_len(tensor) {
+            bail!("{} bytes do not fit {tensor:?}", bytes.len());
+        }
+        // SAFETY: the tensor is live, and has room.
+        unsafe { self.driver.write(self.address(tensor)?, bytes) }
+    }
+
+    pub fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
+        let tensor = tensor.contiguous()?;
+        // SAFETY: the result keeps the tensor.
+        let bytes = unsafe { self.driver.read(self.address(&tensor)?, byte_len(&tensor))? };
+        Ok(Box::new(move || {
+            Tensor::from_raw_buffer(&bytes()?, tensor.dtype(), tensor.dims(), &Device::Cpu)
+        }))
     }
 
     pub fn address(&self, tensor: &Tensor) -> Result<Address> {
@@ -136,4 +186,8 @@ impl Gpu {
         // SAFETY: a `Launch` pairs each kernel with its struct, and the caller vouches for the rest.
         unsafe { self.driver.launch(&name, grid, threads as u32, bytemuck::bytes_of(&args)) }
     }
+}
+
+fn byte_len(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }

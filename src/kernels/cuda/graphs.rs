@@ -52,7 +52,7 @@ impl Graphs {
                 new.insert(unsafe { record(gpu, &mut self.stores, plan, x, network)? })
             }
         };
-        graph.plan.slice_set(&gpu.upload(&plan.words)?, 0, 0)?;
+        gpu.write(&graph.plan, bytemuck::cast_slice(&plan.words))?;
         graph.input.slice_set(x, 0, 0)?;
         (graph.replay)()?;
         graph.output.narrow(0, 0, x.dim(0)?)
@@ -74,7 +74,7 @@ unsafe fn record(
 ) -> Result<Graph> {
     let input = Tensor::zeros((step.layout.rows, x.dim(1)?), x.dtype(), x.device())?;
     let plan = Tensor::zeros(capacity(step), DType::U32, x.device())?;
-    plan.slice_set(&gpu.upload(&step.words)?, 0, 0)?;
+    gpu.write(&plan, bytemuck::cast_slice(&step.words))?;
     // A plain run measures the memory, and lets cuBLAS load what it must not load while recording.
     let (_, needed) = gpu.within(Arena::default(), || network(&input, &plan))?;
     let fits = |stores: &[Tensor; 2]| {

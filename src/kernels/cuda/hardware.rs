@@ -1,4 +1,4 @@
-//! The driver of a real GPU. This is the only file here that the emulator does not run.
+//! The driver of a real GPU. The emulator runs all but this file and `staging`.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -13,9 +13,10 @@ use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, DType, Device, Result, Storage, Tensor, bail};
 
-use super::gpu::{Download, Driver, Replay};
+use super::gpu::{Driver, Replay};
 use super::launch::{Address, Gemm};
-use crate::kernels::Memory;
+use super::staging::Staging;
+use crate::kernels::{Memory, Pending};
 
 const KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
@@ -67,7 +68,8 @@ pub fn memory(device: &Device) -> Result<Option<Memory>> {
 pub struct Hardware {
     device: Device,
     stream: Arc<CudaStream>,
-    /// Tokens come back on this one, past the steps that are queued after them.
+    staging: Mutex<Staging>,
+    /// Results come back on this one, past the steps that are queued after them.
     side_stream: Arc<CudaStream>,
     multiprocessors: usize,
     /// An error here makes each kernel fail its check.
@@ -95,6 +97,7 @@ impl Hardware {
         let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         Ok(Self {
             device: Device::Cuda(gpu.clone()),
+            staging: Mutex::new(Staging::new(stream.clone()).w()?),
             side_stream: context.new_stream().w()?,
             multiprocessors: context.attribute(count).w()? as usize,
             module: context.load_module(Ptx::from_binary(KERNELS.into())),
@@ -146,6 +149,7 @@ impl Driver for Hardware {
             CudaStorageSlice::BF16(slice) => slice.device_ptr(&self.stream).0,
             CudaStorageSlice::F16(slice) => slice.device_ptr(&self.stream).0,
             CudaStorageSlice::F32(slice) => slice.device_ptr(&self.stream).0,
+            CudaStorageSlice::U8(slice) => slice.device_ptr(&self.stream).0,
             CudaStorageSlice::U32(slice) => slice.device_ptr(&self.stream).0,
             _ => bail!("no CUDA kernel reads {tensor:?}"),
         })
@@ -206,15 +210,22 @@ impl Driver for Hardware {
         Ok(Box::new(move || graph.launch()))
     }
 
-    fn download(&self, tokens: &Tensor) -> Result<Download> {
-        let (drawn, side) = (self.stream.record_event(None).w()?, self.side_stream.clone());
-        let tokens = tokens.clone();
+    unsafe fn write(&self, to: Address, bytes: &[u8]) -> Result<()> {
+        let mut staging = self.staging.lock().expect("no kernel runs after one has panicked");
+        // SAFETY: passed on to the caller.
+        unsafe { staging.write(to, bytes).w() }
+    }
+
+    unsafe fn read(&self, from: Address, len: usize) -> Result<Pending<Vec<u8>>> {
+        let computed = self.stream.record_event(None).w()?;
+        let side = self.side_stream.clone();
         Ok(Box::new(move || {
-            drawn.synchronize().w()?;
-            let (storage, _) = tokens.storage_and_layout();
-            let Storage::Cuda(storage) = &*storage else { bail!("{tokens:?} is not on the GPU") };
-            let host = side.clone_dtoh(storage.as_cuda_slice::<u32>()?).w()?;
-            side.synchronize().w().map(|()| host)
+            let mut bytes = vec![0u8; len];
+            computed.synchronize().w()?;
+            // SAFETY: the caller vouches for the source, and the copy ends before `bytes` moves.
+            unsafe { result::memcpy_dtoh_async(&mut bytes, from, side.cu_stream()).w()? };
+            side.synchronize().w()?;
+            Ok(bytes)
         }))
     }
 }

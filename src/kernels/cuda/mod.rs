@@ -14,15 +14,18 @@ pub mod hardware;
 mod launch;
 mod plan;
 mod rows;
+#[cfg(feature = "cuda")]
+mod staging;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::{
-    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Projection, Sampler, WindowAttention,
+    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Pending, Projection, Sampler,
+    WindowAttention,
 };
 use gpu::{Driver, Gpu};
 
@@ -47,6 +50,14 @@ impl Kernels for Cuda {
 
     fn activation_dtype(&self) -> DType {
         self.0.dtype
+    }
+
+    fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.0.upload_tensor(tensor)
+    }
+
+    fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
+        self.0.download(tensor)
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

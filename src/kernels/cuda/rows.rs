@@ -162,6 +162,7 @@ impl Sampler for DeviceSampler {
         };
         // SAFETY: each draw names a row of the logits, and has a place in `tokens`.
         unsafe { gpu.run(sample.over(draws.len()))? };
-        Ok(Drawn { wait: gpu.driver.download(&tokens)?, on_device: Some(tokens) })
+        let download = gpu.download(&tokens)?;
+        Ok(Drawn { wait: Box::new(|| download()?.to_vec1()), on_device: Some(tokens) })
     }
 }

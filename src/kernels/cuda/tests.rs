@@ -28,6 +28,19 @@ fn every_kernel_matches_in_f16() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_view_moves_without_the_rest_of_its_storage() -> Result<()> {
+    let gpu = Emulator::default();
+    let kernels = super::kernels(gpu.clone(), DType::F16);
+    let all = check::random(1, &[50, 8], 1.0)?;
+    let uploaded = kernels.upload(&all.narrow(0, 20, 3)?)?;
+    let row = kernels.download(&uploaded.get(1)?)?()?;
+    assert_eq!(row.to_vec1::<f32>()?, all.get(21)?.to_vec1::<f32>()?);
+    let traffic = gpu.take_traffic();
+    assert_eq!((traffic.bytes_up, traffic.bytes_down), (3 * 8 * 4, 8 * 4));
+    Ok(())
+}
+
 /// Runs the f16 test in a new process, on another build of the kernels. Returns its output if it fails.
 fn rerun(is_sanitized: bool, planted: Option<(&str, &str)>) -> Option<String> {
     let (folder, mut command) =

@@ -30,7 +30,7 @@ pub struct Portable {
 
 impl Portable {
     fn place(&self, tensor: Tensor) -> Result<Tensor> {
-        tensor.to_dtype(self.dtype)?.to_device(&self.device)
+        self.upload(&tensor.to_dtype(self.dtype)?)
     }
 }
 

@@ -1,16 +1,21 @@
 //! A stand-in for a GPU. Its memory is the host's, and its kernels are the real ones' source,
 //! compiled with `shim.h`.
 
+mod traffic;
+
 use std::path::Path;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use candle_core::{CpuStorage, DType, Device, Error, Result, Storage, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use libloading::Library;
 
-use super::gpu::{Download, Driver, Replay};
+use super::gpu::{Driver, Replay, host_bytes};
 use super::launch::{Address, Gemm};
+use crate::kernels::Pending;
+use traffic::Meter;
+pub use traffic::Traffic;
 
 /// Names the compiled kernels to use, in place of a plain build.
 pub const LIBRARY_VARIABLE: &str = "EMULATED_KERNELS";
@@ -58,18 +63,22 @@ pub struct Emulator {
     pub idle_graphs: bool,
     /// Once set, waiting for tokens fails, as it does after a fault.
     pub faulted: Arc<AtomicBool>,
-    pub replays: Arc<AtomicUsize>,
-    /// Replays queued while earlier tokens were still on the device.
-    pub overlapped: Arc<AtomicUsize>,
-    pub downloads: Arc<AtomicUsize>,
+    pub meter: Arc<Mutex<Meter>>,
     pub recording: Arc<Mutex<Option<Vec<Work>>>>,
 }
 
 impl Emulator {
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.meter.lock().unwrap().traffic)
+    }
+
     fn queue(&self, work: Work) -> Result<()> {
         match &mut *self.recording.lock().unwrap() {
             Some(recorded) => recorded.push(work),
-            None => work()?,
+            None => {
+                self.meter.lock().unwrap().launch();
+                work()?;
+            }
         }
         Ok(())
     }
@@ -88,6 +97,7 @@ impl Driver for Emulator {
     /// NaNs, so that reading what was never written shows.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor> {
         assert!(self.recording.lock().unwrap().is_none(), "a graph allocates");
+        assert!(len > 0, "CUDA cannot allocate nothing");
         Tensor::from_raw_buffer(
             &vec![0xff; len * dtype.size_in_bytes()],
             dtype,
@@ -97,13 +107,7 @@ impl Driver for Emulator {
     }
 
     fn base_address(&self, tensor: &Tensor) -> Result<Address> {
-        Ok(match &*tensor.storage_and_layout().0 {
-            Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr() as Address,
-            Storage::Cpu(CpuStorage::F16(values)) => values.as_ptr() as Address,
-            Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr() as Address,
-            Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr() as Address,
-            _ => bail!("no CUDA kernel reads {tensor:?}"),
-        })
+        Ok(host_bytes(&tensor.storage_and_layout().0)?.as_ptr() as Address)
     }
 
     unsafe fn launch(&self, kernel: &str, grid: [u32; 3], threads: u32, args: &[u8]) -> Result<()> {
@@ -153,20 +157,33 @@ impl Driver for Emulator {
         let (worked, mut recorded) = (work(), self.recording.lock().unwrap().take().unwrap());
         worked?;
         recorded.retain(|_| !self.idle_graphs);
-        let Self { replays, overlapped, downloads, .. } = self.clone();
+        let meter = self.meter.clone();
         Ok(Box::new(move || {
-            replays.fetch_add(1, Relaxed);
-            overlapped.fetch_add(downloads.load(Relaxed), Relaxed);
+            meter.lock().unwrap().replay();
             recorded.iter().try_for_each(|work| work())
         }))
     }
 
-    fn download(&self, tokens: &Tensor) -> Result<Download> {
-        let (tokens, Self { faulted, downloads, .. }) = (tokens.clone(), self.clone());
-        downloads.fetch_add(1, Relaxed);
+    unsafe fn write(&self, to: Address, bytes: &[u8]) -> Result<()> {
+        assert!(self.recording.lock().unwrap().is_none(), "a graph uploads");
+        self.meter.lock().unwrap().traffic.bytes_up += bytes.len();
+        // SAFETY: the caller vouches for the address.
+        unsafe { std::slice::from_raw_parts_mut(to as *mut u8, bytes.len()) }
+            .copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// It copies as late as a GPU may, so that overwriting the source too soon shows.
+    unsafe fn read(&self, from: Address, len: usize) -> Result<Pending<Vec<u8>>> {
+        let place = self.meter.lock().unwrap().start_read(len);
+        let Self { faulted, meter, .. } = self.clone();
         Ok(Box::new(move || {
-            downloads.fetch_sub(1, Relaxed);
-            if faulted.load(Relaxed) { bail!("an illegal memory access") } else { tokens.to_vec1() }
+            meter.lock().unwrap().finish_read(place);
+            if faulted.load(Relaxed) {
+                bail!("an illegal memory access");
+            }
+            // SAFETY: the caller vouches for the address.
+            Ok(unsafe { std::slice::from_raw_parts(from as *const u8, len) }.to_vec())
         }))
     }
 }
