@@ -65,11 +65,27 @@ pub fn tuned(
 }
 
 pub fn portable(device: Device, dtype: DType) -> Arc<dyn Kernels> {
-    Arc::new(Portable { device, dtype, quantizes: false })
+    Arc::new(Portable { device, dtype, storage_dtype: dtype, quantizes: false })
+}
+
+/// Passes the same activations as `tuned`, so that the two can be mixed. Its cache is of the same
+/// type too, so that it takes the memory that was planned.
+pub fn portable_beside(tuned: &dyn Kernels) -> Arc<dyn Kernels> {
+    Arc::new(Portable {
+        device: tuned.device().clone(),
+        dtype: tuned.activation_dtype(),
+        storage_dtype: tuned.storage_dtype(),
+        quantizes: false,
+    })
 }
 
 pub fn portable_int8() -> Arc<dyn Kernels> {
-    Arc::new(Portable { device: Device::Cpu, dtype: DType::F32, quantizes: true })
+    Arc::new(Portable {
+        device: Device::Cpu,
+        dtype: DType::F32,
+        storage_dtype: DType::F32,
+        quantizes: true,
+    })
 }
 
 #[cfg(test)]

@@ -9,14 +9,14 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use super::cache::{CacheCase, cache};
 use super::{Outcome, layers};
+use crate::kernels::devices::portable_beside;
 use crate::kernels::{
-    self, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, Precision,
+    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, Precision,
     Projection, Sampler, WindowAttention,
 };
 
 pub struct Guard {
     tuned: Arc<dyn Kernels>,
-    /// Passes the same activations as `tuned`, so that the two can be mixed.
     portable: Arc<dyn Kernels>,
     /// For each shape that has been tried, the operations that failed.
     failures: Mutex<HashMap<String, Vec<Operation>>>,
@@ -24,7 +24,7 @@ pub struct Guard {
 
 impl Guard {
     pub fn new(tuned: Arc<dyn Kernels>) -> Self {
-        let portable = kernels::portable(tuned.device().clone(), tuned.activation_dtype());
+        let portable = portable_beside(&*tuned);
         Self { tuned, portable, failures: Mutex::default() }
     }
 
@@ -142,5 +142,32 @@ impl Kernels for Guard {
     fn sampler(&self, vocabulary: usize) -> Result<Box<dyn Sampler>> {
         let check = |kernels: &dyn Kernels| layers::sampling(kernels, vocabulary);
         self.choose(format!("sampling from {vocabulary}"), check).sampler(vocabulary)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::{self, Part, Rotation, Segment};
+
+    /// A CPU's tuned kernels pass f32 between operations, and store bf16.
+    #[test]
+    fn a_cache_that_is_replaced_takes_no_more_memory() -> Result<()> {
+        for tuned in kernels::tuned(&Device::Cpu, Precision::Float(DType::BF16), 1)? {
+            let replacement = Guard::new(tuned).portable;
+            let case = CacheCase { heads: 4, kv_heads: 2, head_dim: 8, context: 40 };
+            assert!(cache(&*replacement, &case, &[]).iter().all(Outcome::passes));
+
+            let shape = CacheShape { layers: 1, kv_heads: 1, head_dim: 2 };
+            let mut stored = replacement.kv_cache(shape, 1, 1)?;
+            let segments = [Segment { tokens: 0..1, blocks: &[0] }];
+            let beyond_bf16 = Tensor::full(257f32, (1, 6), &Device::Cpu)?;
+            stored.begin(&segments, &Rotation::new([0.0].into_iter()))?.attend(0, &beyond_bf16)?;
+            assert_eq!(
+                stored.read(Part::Value, &[0])?.flatten_all()?.to_vec1::<f32>()?,
+                [256.0; 2]
+            );
+        }
+        Ok(())
     }
 }

@@ -30,8 +30,7 @@ impl Cache {
         let directions =
             Tensor::from_slice(&directions[..], &self.shape.dims(), self.stored.device())?;
         let shifted =
-            turn(&self.read(part, slots)?, &directions.unsqueeze(1)?, Push::Opposing(strength))?
-                .to_dtype(self.stored.dtype())?;
+            turn(&self.read(part, slots)?, &directions.unsqueeze(1)?, Push::Opposing(strength))?;
         for (index, layer) in self.layers.iter().enumerate() {
             scatter(&layer[part as usize], slots, &shifted.get(index)?)?;
         }
@@ -55,12 +54,7 @@ impl KvCache for Cache {
             .flat_map(|segment| segment.tokens.clone().map(|index| slot(segment.blocks, index)))
             .collect();
         Ok(Box::new(GatheringPass {
-            rotor: Rotor::new(
-                rotation,
-                self.shape.head_dim,
-                self.stored.dtype(),
-                self.stored.device(),
-            )?,
+            rotor: Rotor::new(rotation, self.shape.head_dim, self.stored.device())?,
             views: segments.iter().map(|segment| self.view(segment)).collect::<Result<_>>()?,
             new_slots,
             cache: self,
@@ -122,7 +116,8 @@ impl Pass for GatheringPass<'_> {
         let mut outputs = Vec::with_capacity(self.views.len());
         let mut row = 0;
         for view in &self.views {
-            let (k, v) = (keys.index_select(&view.slots, 0)?, values.index_select(&view.slots, 0)?);
+            let seen = |stored: &Tensor| stored.index_select(&view.slots, 0)?.to_dtype(qkv.dtype());
+            let (k, v) = (seen(keys)?, seen(values)?);
             for rows in query_chunks(view.tokens.len(), heads, view.tokens.end) {
                 let q = queries.narrow(0, row + rows.start, rows.len())?;
                 outputs.push(attention(&q, &k, &v, Some(&view.mask(rows)?))?);
@@ -144,7 +139,7 @@ pub fn gather(stored: &Tensor, slots: &[u32]) -> Result<Tensor> {
 
 /// Writes `rows` to `slots`, with one copy for each run of neighbouring slots.
 fn scatter(stored: &Tensor, slots: &[u32], rows: &Tensor) -> Result<()> {
-    let rows = rows.contiguous()?;
+    let rows = rows.to_dtype(stored.dtype())?.contiguous()?;
     let mut row = 0;
     for run in slots.chunk_by(|slot, next| slot + 1 == *next) {
         stored.slice_set(&rows.narrow(0, row, run.len())?, 0, run[0] as usize)?;

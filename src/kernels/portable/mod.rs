@@ -25,6 +25,8 @@ const SCORES_AT_ONCE: usize = if cfg!(test) { 1 << 14 } else { 1 << 26 };
 pub struct Portable {
     pub device: Device,
     pub dtype: DType,
+    /// Of the KV cache.
+    pub storage_dtype: DType,
     pub quantizes: bool,
 }
 
@@ -44,7 +46,7 @@ impl Kernels for Portable {
     }
 
     fn storage_dtype(&self) -> DType {
-        self.dtype
+        self.storage_dtype
     }
 
     fn activation_dtype(&self) -> DType {
@@ -69,7 +71,7 @@ impl Kernels for Portable {
     }
 
     fn kv_cache(&self, shape: CacheShape, _: usize, blocks: usize) -> Result<Box<dyn KvCache>> {
-        Ok(Box::new(cache::Cache::new(shape, blocks, self.dtype, &self.device)?))
+        Ok(Box::new(cache::Cache::new(shape, blocks, self.storage_dtype, &self.device)?))
     }
 }
 
@@ -98,7 +100,7 @@ impl WindowAttention for Windows {
         let part = |index: usize| qkv.narrow(1, index * heads, heads);
         let (mut q, mut k, v) = (part(0)?, part(1)?, part(2)?);
         if let Some(rotation) = rotation {
-            let rotor = Rotor::new(rotation, qkv.dim(2)?, qkv.dtype(), qkv.device())?;
+            let rotor = Rotor::new(rotation, qkv.dim(2)?, qkv.device())?;
             (q, k) = (rotor.rotate(&q)?, rotor.rotate(&k)?);
         }
         let (mut outputs, mut start) = (Vec::new(), 0);
@@ -121,16 +123,15 @@ struct Rotor {
 }
 
 impl Rotor {
-    fn new(rotation: &Rotation, head_dim: usize, dtype: DType, device: &Device) -> Result<Self> {
-        let table = |values: &[f32]| {
-            Tensor::from_slice(values, ((), head_dim / 2), device)?.to_dtype(dtype)
-        };
+    fn new(rotation: &Rotation, head_dim: usize, device: &Device) -> Result<Self> {
+        let table = |values: &[f32]| Tensor::from_slice(values, ((), head_dim / 2), device);
         Ok(Self { cos: table(&rotation.cos)?, sin: table(&rotation.sin)? })
     }
 
     /// `x` is `[tokens, heads, head_dim]`.
     fn rotate(&self, x: &Tensor) -> Result<Tensor> {
-        rope_thd(&x.contiguous()?.unsqueeze(0)?, &self.cos, &self.sin)?.squeeze(0)
+        let (cos, sin) = (self.cos.to_dtype(x.dtype())?, self.sin.to_dtype(x.dtype())?);
+        rope_thd(&x.contiguous()?.unsqueeze(0)?, &cos, &sin)?.squeeze(0)
     }
 }
 

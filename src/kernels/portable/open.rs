@@ -54,7 +54,7 @@ impl OpenAttention<'_> {
         let rotation = Rotation { cos: own(&self.rotation.cos), sin: own(&self.rotation.sin) };
         let qkv = self.qkv.narrow(0, first, count)?.reshape((count, (), head_dim))?;
         let queries = qkv.narrow(1, 0, self.heads)?.to_dtype(DType::F32)?;
-        scores(&Rotor::new(&rotation, head_dim, DType::F32, keys.device())?.rotate(&queries)?, keys)
+        scores(&Rotor::new(&rotation, head_dim, keys.device())?.rotate(&queries)?, keys)
     }
 
     fn recall(&self, part: Part) -> Result<Tensor> {
