@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::{Push, Rotor, attention, causal_mask, query_chunks, turn};
 use crate::kernels::{
@@ -72,7 +72,7 @@ impl KvCache for Cache {
     }
 
     fn shift(&mut self, turns: &[Turn]) -> Result<()> {
-        turns.iter().try_for_each(|turn| self.turn(turn))
+        turns.iter().filter(|turn| !turn.slots.is_empty()).try_for_each(|turn| self.turn(turn))
     }
 
     fn read(&self, part: Part, slots: &[u32]) -> Result<Tensor> {
@@ -134,6 +134,10 @@ impl Pass for GatheringPass<'_> {
 
 /// Some slots of one layer's keys or values, in f32.
 pub fn gather(stored: &Tensor, slots: &[u32]) -> Result<Tensor> {
+    // candle would fail on CUDA alone, where tests seldom run.
+    if slots.is_empty() {
+        bail!("there are no slots to read");
+    }
     stored.index_select(&Tensor::new(slots, stored.device())?, 0)?.to_dtype(DType::F32)
 }
 
