@@ -5,8 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use candle_core::DType;
 
-use crate::engine::log_softmax;
-use crate::kernels::{BLOCK_TOKENS, BlockId, KvCache, Segment, likeliest};
+use crate::kernels::{BLOCK_TOKENS, BlockId, KvCache, Segment, likeliest, log_softmax};
 use crate::model::{Batch, Model};
 use crate::prompt::Prompt;
 use crate::steering::Shift;

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::Request;
 use super::grammar::Grammar;
-use super::sampler::{Logprobs, Penalties};
+use super::sampler::TokenCounts;
 use super::text::TextStream;
+use crate::kernels::{Adjustments, Logprobs};
 use crate::prompt::Vocabulary;
 
 pub struct Stopping {
@@ -56,34 +57,30 @@ impl FinishReason {
 #[derive(Clone)]
 pub struct Draft {
     pub generated: usize,
-    penalties: Penalties,
+    counts: TokenCounts,
     text: TextStream,
     grammar: Option<Grammar>,
 }
 
 impl Draft {
     pub fn new(request: &Request) -> Self {
-        let penalties = Penalties::new(&request.sampling, &request.prompt.tokens);
         Self {
             generated: 0,
-            penalties,
+            counts: TokenCounts::new(&request.sampling, &request.prompt.tokens),
             text: TextStream::default(),
             grammar: request.grammar.clone(),
         }
     }
 
-    /// Applies the request's bias and penalties, and rules out an early stop and what the grammar forbids.
-    pub fn adjust(&self, request: &Request, scores: &mut [f32]) {
-        self.penalties.apply(&request.sampling, scores);
-        if let Some(grammar) = &self.grammar {
-            grammar.rule_out(scores);
-        }
-        if self.generated < request.stopping.min_tokens {
-            request
-                .stopping
-                .tokens
-                .iter()
-                .for_each(|&token| scores[token as usize] = f32::NEG_INFINITY);
+    /// The request's bias and penalties, and what rules out an early stop or breaking the grammar.
+    pub fn adjustments<'a>(&'a self, request: &'a Request) -> Adjustments<'a> {
+        let Request { sampling, stopping, .. } = request;
+        let may_stop = self.generated >= stopping.min_tokens;
+        Adjustments {
+            biases: &sampling.logit_bias,
+            penalties: self.counts.penalties(sampling),
+            banned: if may_stop { Vec::new() } else { stopping.tokens.iter().copied().collect() },
+            allowed: self.grammar.as_ref().map(Grammar::allowed),
         }
     }
 
@@ -97,7 +94,7 @@ impl Draft {
         let stopping = &request.stopping;
         let stop_strings =
             if self.generated < stopping.min_tokens { &[] } else { &stopping.strings[..] };
-        self.penalties.record(token);
+        self.counts.record(token);
         self.generated += 1;
 
         let is_stop_token = stopping.tokens.contains(&token);

@@ -63,12 +63,9 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
 }
 
 impl Grammar {
-    pub fn rule_out(&self, scores: &mut [f32]) {
-        for (token, score) in scores.iter_mut().enumerate() {
-            if token >= self.allowed.len() || !self.allowed.get(token) {
-                *score = f32::NEG_INFINITY;
-            }
-        }
+    /// A bit for each token.
+    pub fn allowed(&self) -> &[u32] {
+        self.allowed.as_slice()
     }
 
     /// Fails if finding the next tokens takes too much work, which would hold up the whole batch.

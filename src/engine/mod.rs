@@ -20,13 +20,14 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
+pub use crate::kernels::Logprobs;
 use crate::model::Model;
 use crate::prompt::{Prompt, Vocabulary};
 use crate::steering::Shift;
 pub use draft::{FinishReason, Stopping, Token};
 pub use grammar::{Grammar, Grammars};
 pub use method::{Lane, Method, Output};
-pub use sampler::{Logprobs, Sampling, log_softmax};
+pub use sampler::Sampling;
 pub use scheduler::Limits;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
 use worker::Worker;

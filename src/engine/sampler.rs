@@ -1,10 +1,10 @@
-//! A request's sampling settings, its bias and penalties, and its log-probabilities.
+//! A request's sampling settings, and what its penalties count.
 
 use std::collections::HashMap;
 
 use rand::Rng;
 
-use crate::kernels::{Draw, Scored, best, likeliest};
+use crate::kernels::{Bias, Filters, Penalty};
 
 #[derive(Clone, Debug)]
 pub struct Sampling {
@@ -17,7 +17,8 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Unlike the other two, it counts the prompt's tokens as well.
     pub repetition_penalty: f32,
-    pub logit_bias: Vec<(u32, f32)>,
+    /// No token is named twice.
+    pub logit_bias: Vec<Bias>,
     pub seed: u64,
     /// How many alternatives to report, if log-probabilities are wanted at all.
     pub top_logprobs: Option<usize>,
@@ -37,37 +38,22 @@ impl Sampling {
         top_logprobs: None,
     };
 
-    /// Whether picking a token needs nothing but a [`Draw`].
-    pub fn is_plain(&self) -> bool {
-        let penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty);
-        penalties == (0.0, 0.0, 1.0) && self.logit_bias.is_empty() && self.top_logprobs.is_none()
-    }
-
-    pub fn draw(&self, row: u32, rng: &mut impl Rng) -> Draw {
+    pub fn filters(&self, rng: &mut impl Rng) -> Filters {
         let Self { temperature, top_p, min_p, .. } = *self;
         let top_k = self.top_k.and_then(|count| count.try_into().ok()).unwrap_or(0);
-        Draw { row, top_k, temperature, top_p, min_p, uniform: rng.random() }
+        Filters { top_k, temperature, top_p, min_p, uniform: rng.random() }
     }
-}
 
-/// The model's own log-probabilities, before any bias, penalty or temperature.
-#[derive(Clone)]
-pub struct Logprobs {
-    pub chosen: Scored,
-    pub top: Vec<Scored>,
-}
-
-impl Logprobs {
-    pub fn new(all: &[f32], chosen: u32, alternatives: usize) -> Self {
-        Self { chosen: (chosen, all[chosen as usize]), top: best(all, alternatives) }
+    fn has_penalties(&self) -> bool {
+        (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0.0, 0.0, 1.0)
     }
 }
 
 /// How often each token has been generated. The prompt's tokens are here with zero.
 #[derive(Clone)]
-pub struct Penalties(HashMap<u32, u32>);
+pub struct TokenCounts(HashMap<u32, u32>);
 
-impl Penalties {
+impl TokenCounts {
     pub fn new(sampling: &Sampling, prompt: &[u32]) -> Self {
         let penalised = if sampling.repetition_penalty == 1.0 { &[] } else { prompt };
         Self(penalised.iter().map(|&token| (token, 0)).collect())
@@ -77,26 +63,20 @@ impl Penalties {
         *self.0.entry(token).or_default() += 1;
     }
 
-    /// Adds the bias too.
-    pub fn apply(&self, sampling: &Sampling, logits: &mut [f32]) {
-        for &(token, bias) in &sampling.logit_bias {
-            logits[token as usize] += bias;
+    pub fn penalties(&self, sampling: &Sampling) -> Vec<Penalty> {
+        if !sampling.has_penalties() {
+            return Vec::new();
         }
-        for (&token, &count) in &self.0 {
-            let (logit, penalty) = (&mut logits[token as usize], sampling.repetition_penalty);
-            *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
-            if count > 0 {
-                *logit -= sampling.presence_penalty + sampling.frequency_penalty * count as f32;
-            }
-        }
+        let penalty = |(&token, &count): (&u32, &u32)| Penalty {
+            token,
+            factor: sampling.repetition_penalty,
+            subtracted: match count {
+                0 => 0.0,
+                _ => sampling.presence_penalty + sampling.frequency_penalty * count as f32,
+            },
+        };
+        self.0.iter().map(penalty).collect()
     }
-}
-
-pub fn log_softmax(logits: &[f32]) -> Vec<f32> {
-    let (_, highest) = likeliest(logits);
-    let total: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
-    let log_total = total.ln() as f32;
-    logits.iter().map(|logit| logit - highest - log_total).collect()
 }
 
 #[cfg(test)]
@@ -105,6 +85,7 @@ mod tests {
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
+    use crate::kernels::{Adjustments, Logprobs, log_softmax};
 
     const PLAIN: Sampling = Sampling::PLAIN;
     const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
@@ -127,16 +108,22 @@ mod tests {
             (Sampling { min_p: 0.6, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]),
             (Sampling { top_k: Some(2), top_p: 0.55, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]),
             (
-                Sampling { logit_bias: vec![(0, 3f32.ln()), (1, -100.0)], ..PLAIN },
+                Sampling {
+                    logit_bias: vec![
+                        Bias { token: 0, added: 3f32.ln() },
+                        Bias { token: 1, added: -100.0 },
+                    ],
+                    ..PLAIN
+                },
                 [3.0, 0.0, 2.0, 3.0],
             ),
         ];
         for (sampling, weights) in cases {
             let (mut rng, mut logits, mut counts) =
                 (ChaCha8Rng::seed_from_u64(1), logits(), [0.0; 4]);
-            Penalties::new(&sampling, &[]).apply(&sampling, &mut logits);
+            Adjustments { biases: &sampling.logit_bias, ..Default::default() }.apply(&mut logits);
             for _ in 0..20_000 {
-                counts[sampling.draw(0, &mut rng).pick(&logits) as usize] += 1.0 / 20_000.0;
+                counts[sampling.filters(&mut rng).pick(&logits) as usize] += 1.0 / 20_000.0;
             }
             for (seen, weight) in counts.into_iter().zip(weights) {
                 let expected: f64 = weight / weights.iter().sum::<f64>();
@@ -154,11 +141,12 @@ mod tests {
             repetition_penalty: 2.0,
             ..PLAIN
         };
-        let (mut penalties, mut logits) =
-            (Penalties::new(&sampling, &[0, 1]), [4.0, -4.0, 4.0, 4.0]);
-        penalties.record(2);
-        penalties.record(2);
-        penalties.apply(&sampling, &mut logits);
+        let mut counts = TokenCounts::new(&sampling, &[0, 1]);
+        counts.record(2);
+        counts.record(2);
+        let mut logits = [4.0, -4.0, 4.0, 4.0];
+        let penalties = counts.penalties(&sampling);
+        Adjustments { penalties, ..Default::default() }.apply(&mut logits);
         assert_eq!(logits, [2.0, -8.0, 2.0 - 0.5 - 2.0 * 0.25, 4.0]);
     }
 

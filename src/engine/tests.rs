@@ -104,7 +104,6 @@ impl Served {
     }
 }
 
-/// Its logits come to the host, and the engine waits for each of its tokens.
 fn with_logprobs(request: Request) -> Request {
     Request { sampling: Sampling { top_logprobs: Some(0), ..request.sampling.clone() }, ..request }
 }
@@ -187,7 +186,7 @@ fn running_ahead_of_the_host_changes_no_answer() {
             ]
         };
         let alone = requests().map(|request| served.answers([with_logprobs(request)]));
-        assert!(alone[2][0].len() <= 4 && gpu.take_traffic().replays_ahead == 0);
+        assert!(alone[2][0].len() <= 4);
         for (together, [alone]) in served.answers(requests()).iter().zip(&alone) {
             assert_eq!(texts(together), texts(alone), "with {blocks} blocks");
         }

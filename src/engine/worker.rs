@@ -100,21 +100,29 @@ impl Worker {
     }
 
     fn pick_tokens(&mut self, step: &Step, logits: &Tensor) -> Result<()> {
-        let (mut draws, mut plain, mut searched) = (Vec::new(), Vec::new(), Vec::new());
+        self.collect()?;
+        let (mut rows, mut plain, mut searched) = (Vec::new(), Vec::new(), Vec::new());
         for (row, chunk) in (0..).zip(step.chunks.iter().filter(|chunk| chunk.samples)) {
             let State { request, search, method, .. } =
                 &mut self.scheduler.running[chunk.sequence].state;
             match search.as_mut().map(|search| search.as_plain(request)) {
-                Some(Some(sampled)) => {
-                    draws.push(sampled.draw(request, row));
+                Some(Some(_)) => {
+                    rows.push(row as usize);
                     plain.push(chunk.sequence);
                 }
                 None if method.is_none() => {}
                 _ => searched.push((row, chunk)),
             }
         }
+        let states = self.scheduler.running.iter_mut().enumerate();
+        let states = states.filter(|(index, _)| plain.contains(index));
+        let mut draws = Vec::new();
+        for ((_, sequence), row) in states.zip(rows) {
+            let State { request, search, .. } = &mut sequence.state;
+            let sampled = search.as_mut().and_then(|search| search.as_plain(request));
+            draws.push(sampled.expect("it is plain").draw(request, row));
+        }
         let drawn = (!draws.is_empty()).then(|| self.sampler.draw(logits, &draws)).transpose()?;
-        self.collect()?;
         self.drawn = drawn;
         (0..).zip(plain).for_each(|(draw, index)| self.await_token(index, draw));
         if self.drawn.as_ref().is_some_and(|drawn| drawn.on_device.is_none()) {
@@ -139,13 +147,14 @@ impl Worker {
     /// Waits for the last step's draws, and hands them out.
     fn collect(&mut self) -> Result<()> {
         let Some(drawn) = self.drawn.take() else { return Ok(()) };
-        let tokens = (drawn.wait)()?;
+        let mut picks = Vec::from_iter((drawn.picks)()?.into_iter().map(Some));
         for sequence in self.scheduler.started() {
             let State { request, search, awaited, .. } = &mut sequence.state;
             // One that ended a step ago has had a token too many drawn.
             let (Some(draw), Some(search)) = (awaited.take(), search) else { continue };
             let sampled = search.as_plain(request).expect("a plain search stays so");
-            let progress = sampled.accept(request, &self.vocabulary, tokens[draw as usize], None);
+            let pick = picks[draw as usize].take().expect("a draw has one owner");
+            let progress = sampled.accept(request, &self.vocabulary, pick);
             if let Next::Grow(next) = sequence.report(progress)
                 && let [(_, token)] = next[..]
             {

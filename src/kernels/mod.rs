@@ -11,8 +11,8 @@ mod cpu;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod devices;
-mod draw;
 mod portable;
+mod sampling;
 mod transfer;
 
 use std::ops::Range;
@@ -21,8 +21,11 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use devices::{Memory, memory, open_cuda, portable, portable_int8, tuned};
-pub use draw::{Draw, Drawn, Sampler, Scored, best, likeliest};
 pub use portable::{OpenAttention, Push, turn};
+pub use sampling::{
+    Adjustments, Bias, Draw, Drawn, Filters, Logprobs, Penalty, Pick, Sampler, Scored, best,
+    likeliest, log_softmax,
+};
 pub use transfer::{Pending, moved};
 
 /// Tokens in one block of the KV cache.
@@ -69,7 +72,7 @@ pub trait Kernels: Send + Sync {
     fn kv_cache(&self, shape: CacheShape, heads: usize, blocks: usize) -> Result<Box<dyn KvCache>>;
 
     fn sampler(&self, _vocabulary: usize) -> Result<Box<dyn Sampler>> {
-        Ok(Box::new(draw::OnHost))
+        Ok(Box::new(sampling::OnHost))
     }
 }
 

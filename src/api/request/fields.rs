@@ -11,6 +11,7 @@ use super::unsupported;
 use crate::api::error::{ApiError, parse};
 use crate::decoding::{Methods, Spec};
 use crate::engine::{Beams, Sampling, Stopping};
+use crate::kernels::Bias;
 use crate::prompt::Vocabulary;
 use crate::steering::{Library, Settings, Shift};
 
@@ -156,12 +157,15 @@ impl Fields {
         let number = |name, value: Option<f32>, default, range| {
             within(name, value.unwrap_or(default), range)
         };
-        let bias = |(token, bias): (&String, &Option<f32>)| {
+        let mut biases = BTreeMap::<u32, f32>::new();
+        for (token, bias) in self.logit_bias.iter().flatten() {
             let not_an_id =
                 |_| ApiError::invalid("logit_bias", format!("`{token}` is not a token id"));
             let token = known_token("logit_bias", token.parse().map_err(not_an_id)?, vocabulary)?;
-            Ok((token, within("logit_bias", bias.unwrap_or(0.0), -100.0..=100.0)?))
-        };
+            // "7" and "07" are one token.
+            *biases.entry(token).or_default() +=
+                within("logit_bias", bias.unwrap_or(0.0), -100.0..=100.0)?;
+        }
         let alternatives = within("top_logprobs", self.top_logprobs.unwrap_or(0), 0..=20)?;
         let logprobs = self.logprobs.unwrap_or(false);
         if alternatives > 0 && !logprobs {
@@ -186,12 +190,7 @@ impl Fields {
                 1.0,
                 0.01..=100.0,
             )?,
-            logit_bias: self
-                .logit_bias
-                .iter()
-                .flatten()
-                .map(bias)
-                .collect::<Result<_, ApiError>>()?,
+            logit_bias: biases.into_iter().map(|(token, added)| Bias { token, added }).collect(),
             seed: self.seed.map_or_else(rand::random, i64::cast_unsigned),
             top_logprobs: logprobs.then_some(alternatives),
         })

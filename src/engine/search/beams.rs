@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use super::{Next, Progress, Search};
 use crate::engine::draft::{Draft, Token};
-use crate::engine::sampler::{Logprobs, log_softmax};
 use crate::engine::{Output, Request};
-use crate::kernels::{Scored, best};
+use crate::kernels::{Logprobs, Scored, best, log_softmax};
 use crate::prompt::Vocabulary;
 
 #[derive(Clone, Copy)]
@@ -48,7 +47,7 @@ impl BeamSearch {
         count: usize,
     ) -> Vec<Scored> {
         let mut scores = scores.to_vec();
-        self.running[beam].draft.adjust(request, &mut scores);
+        self.running[beam].draft.adjustments(request).apply(&mut scores);
         best(&scores, count).into_iter().filter(|&(_, score)| score > f32::NEG_INFINITY).collect()
     }
 

@@ -5,9 +5,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{Next, Progress, Search};
 use crate::engine::draft::Draft;
-use crate::engine::sampler::{Logprobs, log_softmax};
 use crate::engine::{Output, Request};
-use crate::kernels::Draw;
+use crate::kernels::{Draw, Pick};
 use crate::prompt::Vocabulary;
 
 pub struct Sampled {
@@ -23,17 +22,18 @@ impl Sampled {
         Self { choice, draft: Draft::new(request), rng }
     }
 
-    pub fn draw(&mut self, request: &Request, row: u32) -> Draw {
-        request.sampling.draw(row, &mut self.rng)
+    /// The last draw's pick must have been accepted, since penalties and grammars depend on it.
+    pub fn draw<'a>(&'a mut self, request: &'a Request, row: usize) -> Draw<'a> {
+        Draw {
+            row,
+            adjustments: self.draft.adjustments(request),
+            filters: request.sampling.filters(&mut self.rng),
+            top_logprobs: request.sampling.top_logprobs,
+        }
     }
 
-    pub fn accept(
-        &mut self,
-        request: &Request,
-        vocabulary: &Vocabulary,
-        id: u32,
-        logprobs: Option<Logprobs>,
-    ) -> Progress {
+    pub fn accept(&mut self, request: &Request, vocabulary: &Vocabulary, pick: Pick) -> Progress {
+        let Pick { token: id, logprobs } = pick;
         let token = self.draft.push(request, vocabulary, id, logprobs);
         Progress {
             next: if token.finish.is_none() { Next::Grow(vec![(0, id)]) } else { Next::End },
@@ -49,19 +49,11 @@ impl Search for Sampled {
         vocabulary: &Vocabulary,
         mut outputs: Vec<Output>,
     ) -> Progress {
-        let logits = &mut outputs[0].logits;
-        let own = request.sampling.top_logprobs.map(|count| (log_softmax(logits), count));
-        self.draft.adjust(request, logits);
-        let id = self.draw(request, 0).pick(logits);
-        self.accept(request, vocabulary, id, own.map(|(all, count)| Logprobs::new(&all, id, count)))
+        let pick = self.draw(request, 0).pick(outputs.swap_remove(0).logits);
+        self.accept(request, vocabulary, pick)
     }
 
     fn as_plain(&mut self, request: &Request) -> Option<&mut Sampled> {
-        let may_stop = self.draft.generated >= request.stopping.min_tokens;
-        (request.sampling.is_plain()
-            && request.grammar.is_none()
-            && request.method.is_none()
-            && may_stop)
-            .then_some(self)
+        request.method.is_none().then_some(self)
     }
 }

@@ -8,6 +8,7 @@ use std::time::Instant;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::cache::{CacheCase, cache};
+use super::sampling::sampling;
 use super::{Outcome, layers};
 use crate::kernels::devices::portable_beside;
 use crate::kernels::{
@@ -140,7 +141,7 @@ impl Kernels for Guard {
     }
 
     fn sampler(&self, vocabulary: usize) -> Result<Box<dyn Sampler>> {
-        let check = |kernels: &dyn Kernels| layers::sampling(kernels, vocabulary);
+        let check = |kernels: &dyn Kernels| sampling(kernels, vocabulary);
         self.choose(format!("sampling from {vocabulary}"), check).sampler(vocabulary)
     }
 }

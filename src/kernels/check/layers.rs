@@ -1,9 +1,9 @@
-//! The checks of products, norms, a tower's attention and sampling.
+//! The checks of products, norms and a tower's attention.
 
 use candle_core::{Device, Result, Tensor};
 
 use super::{ORACLE, Outcome, random, random_rotation, to_host, to_kernels, worst};
-use crate::kernels::{Affine, Draw, Kernels, Linear, NormWeights, Operation, Projection};
+use crate::kernels::{Affine, Kernels, Linear, NormWeights, Operation, Projection};
 
 /// Of a product's outputs, the portable form computes this many at each end, to stay quick.
 const OUTPUTS_COMPARED: usize = 80;
@@ -105,41 +105,4 @@ pub fn tower_attention(
             .map(|rotation| to_host(&attention.forward(&qkv, windows, rotation)?))
             .collect()
     })
-}
-
-/// The error is the share of draws that give another token.
-pub fn sampling(kernels: &dyn Kernels, vocabulary: usize) -> Outcome {
-    let settings = [
-        (0.0, 0, 1.0, 0.0),
-        (1.0, 0, 1.0, 0.0),
-        (2.0, 7, 1.0, 0.0),
-        (0.7, 0, 0.6, 0.0),
-        (1.0, 0, 1.0, 0.2),
-        (1.3, 20, 0.8, 0.01),
-    ];
-    let draws =
-        Vec::from_iter((0..).zip(settings).map(|(index, (temperature, top_k, top_p, min_p))| {
-            Draw {
-                row: (index + 1) % 3,
-                top_k,
-                temperature,
-                top_p,
-                min_p,
-                uniform: (0.618 * index as f32 + 0.17).fract(),
-            }
-        }));
-    let error = || {
-        // Few tokens are likely, so that rounding seldom moves a draw. Many logits are equal.
-        let logits = (0..8).try_fold(random(0, &[3, vocabulary], 4.0)?, |sum, seed| {
-            sum + random(seed + 1, &[3, vocabulary], 8.0)?
-        })?;
-        let logits = ((logits * 2.0)?.round()? / 2.0)?;
-        let tokens = |kernels: &dyn Kernels| {
-            (kernels.sampler(vocabulary)?.draw(&to_kernels(&logits, kernels)?, &draws)?.wait)()
-        };
-        let (actual, expected) = (tokens(kernels)?, tokens(&**ORACLE)?);
-        let same = actual.iter().zip(expected).filter(|&(&own, other)| own == other).count();
-        Ok(1.0 - same as f32 / draws.len() as f32)
-    };
-    Outcome::new(Operation::Sampling, format!("{vocabulary} tokens"), kernels, error())
 }

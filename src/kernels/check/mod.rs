@@ -3,6 +3,7 @@
 mod cache;
 mod guard;
 mod layers;
+mod sampling;
 mod survey;
 
 use std::sync::{Arc, LazyLock};

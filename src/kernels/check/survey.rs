@@ -3,6 +3,7 @@
 use candle_core::Result;
 
 use super::cache::{CacheCase, cache};
+use super::sampling::sampling;
 use super::{Outcome, layers, random};
 use crate::kernels::{Activation, Affine, Kernels, Projection};
 
@@ -63,6 +64,6 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
         outcomes.extend(cache(kernels, &CacheCase { heads, kv_heads, head_dim, context }, &[]));
     }
     let vocabularies = shapes(vec![5, 1100], vec![32_064, 49_280, 151_936], large);
-    outcomes.extend(vocabularies.map(|vocabulary| layers::sampling(kernels, vocabulary)));
+    outcomes.extend(vocabularies.map(|vocabulary| sampling(kernels, vocabulary)));
     Ok(outcomes)
 }

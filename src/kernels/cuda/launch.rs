@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
+use crate::kernels::Filters;
+
 pub type Address = u64;
 pub const NULL: Address = 0;
 
@@ -58,7 +60,12 @@ arguments! {
         directions: [Address; MOST_TURNS], strengths: [f32; MOST_TURNS],
         plane_slots: u64, layers: u32, kv_heads: u32, head_dim: u32, _pad: u32
     }
-    Sample { logits: Address, draws: Address, tokens: Address, vocabulary: u32, token_bits: u32 }
+    List { start: u32, count: u32 }
+    Order {
+        row: u32, filters: Filters, biases: List, penalties: List, banned: List, allowed: List,
+        report: List
+    }
+    Sample { logits: Address, orders: Address, scores: Address, results: Address, vocabulary: u32, _pad: u32 }
 }
 
 /// `c = aᵀ b` in cuBLAS's terms: column-major, `a` is k x m, `b` is k x n, and none is padded.
@@ -152,9 +159,7 @@ impl Shift {
 }
 
 impl Sample {
-    /// Fills in `token_bits`.
-    pub fn over(mut self, draws: usize) -> Launch<Self> {
-        self.token_bits = self.vocabulary.next_power_of_two().ilog2();
+    pub fn over(self, draws: usize) -> Launch<Self> {
         Launch {
             kernel: "sample",
             grid: [draws, 1, 1],

@@ -14,6 +14,7 @@ pub mod hardware;
 mod launch;
 mod plan;
 mod rows;
+mod sampler;
 #[cfg(feature = "cuda")]
 mod staging;
 #[cfg(test)]
@@ -78,6 +79,6 @@ impl Kernels for Cuda {
     }
 
     fn sampler(&self, _: usize) -> Result<Box<dyn Sampler>> {
-        Ok(Box::new(rows::DeviceSampler(self.0.clone())))
+        Ok(Box::new(sampler::DeviceSampler(self.0.clone())))
     }
 }

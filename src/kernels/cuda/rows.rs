@@ -1,4 +1,4 @@
-//! The operations that treat each row alone: products, norms and sampling.
+//! The operations that treat each row alone: products and norms.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,10 +6,8 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::gpu::Gpu;
-use super::launch::{Finish, Gemm, NULL, Normalize, Sample};
-use crate::kernels::{
-    Activation, Affine, Draw, Drawn, Linear, Norm, NormWeights, Projection, Sampler,
-};
+use super::launch::{Finish, Gemm, NULL, Normalize};
+use crate::kernels::{Activation, Affine, Linear, Norm, NormWeights, Projection};
 
 /// The kernel's `Activation`.
 #[derive(Clone, Copy, PartialEq)]
@@ -142,27 +140,5 @@ impl Norm for RowNorm {
 
     fn of_heads(&self, x: &Tensor, heads: Range<usize>, _: usize) -> Result<Tensor> {
         self.run(x, None, x, heads).map(|()| x.clone())
-    }
-}
-
-pub struct DeviceSampler(pub Arc<Gpu>);
-
-impl Sampler for DeviceSampler {
-    fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Drawn> {
-        let (gpu, (rows, vocabulary)) = (&self.0, logits.dims2()?);
-        assert!(draws.iter().all(|draw| (draw.row as usize) < rows));
-        let (uploaded, tokens) =
-            (gpu.upload(draws)?, gpu.driver.allocate(draws.len(), DType::U32)?);
-        let sample = Sample {
-            logits: gpu.matrix(logits, rows, vocabulary)?,
-            draws: gpu.address(&uploaded)?,
-            tokens: gpu.address(&tokens)?,
-            vocabulary: vocabulary as u32,
-            token_bits: 0,
-        };
-        // SAFETY: each draw names a row of the logits, and has a place in `tokens`.
-        unsafe { gpu.run(sample.over(draws.len()))? };
-        let download = gpu.download(&tokens)?;
-        Ok(Drawn { wait: Box::new(|| download()?.to_vec1()), on_device: Some(tokens) })
     }
 }

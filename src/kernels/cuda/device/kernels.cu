@@ -12,6 +12,8 @@ namespace {
 #include "attention.cuh"
 #include "cache.cuh"
 #include "rows.cuh"
+#include "select.cuh"
+// This needs the selections.
 #include "sample.cuh"
 }  // namespace
 

@@ -1,7 +1,6 @@
-// Picks a token from a row of logits, as `Draw::pick` does, with no sorting.
+// Picks a token from a row of logits, as `Draw::pick` does.
 
-struct Draw {
-    uint32_t row;
+struct Filters {
     uint32_t top_k;  // Zero means off.
     float temperature;
     float top_p;
@@ -9,87 +8,129 @@ struct Draw {
     float uniform;
 };
 
-struct Sample {
-    const uint16_t* logits;
-    const Draw* draws;
-    uint32_t* tokens;
-    uint32_t vocabulary;
-    uint32_t token_bits;  // Enough for every token's id.
+struct Bias {
+    uint32_t token;
+    float added;
 };
 
-// A block takes one draw. Token ids are exact in a float, so they go through the same reductions.
-template <class T>
-DEVICE void sample(const Sample& a) {
-    const Draw draw = a.draws[blockIdx.x];
-    const uint16_t* logits = a.logits + (size_t)draw.row * a.vocabulary;
+struct Penalty {
+    uint32_t token;
+    float factor;
+    float subtracted;
+};
 
-    float highest = -INFINITY, first = 0.f;
-    for (uint32_t token = threadIdx.x; token < a.vocabulary; token += blockDim.x) {
-        if (T::widen(logits[token]) > highest) {
-            highest = T::widen(logits[token]);
-            first = token;
-        }
-    }
-    const float peak = over_block<Max>(highest);
-    const float best = -over_block<Max>(highest == peak ? -first : -INFINITY);
-    if (threadIdx.x == 0) a.tokens[blockIdx.x] = (uint32_t)best;
-    if (draw.temperature == 0.f) return;
+// Items that start at a word of a buffer.
+struct List {
+    uint32_t start;
+    uint32_t count;
+};
 
-    // Higher for a better token: by logit, and among equals for the lower id.
-    const auto rank = [&](uint32_t token) {
-        const uint32_t bits = logits[token], ordered = bits & 0x8000 ? ~bits & 0xffff : bits | 0x8000;
-        return (uint64_t)ordered << a.token_bits | (a.vocabulary - 1 - token);
-    };
+// One draw. Its lists are in the orders' buffer, but for the last.
+struct Order {
+    uint32_t row;
+    Filters filters;
+    List biases;
+    List penalties;
+    List banned;
+    List allowed;  // Words, with a bit for each token. With none, every token is allowed.
+    List report;   // In the results: the chosen token with its log-probability, then the best ones.
+};
+
+struct Sample {
+    const uint16_t* logits;
+    const Order* orders;
+    float* scores;      // A row for each order to work in.
+    uint32_t* results;  // Each order's token, then the reports.
+    uint32_t vocabulary;
+};
+
+// Calls `visit` with each item, from any thread, and then waits for the block.
+template <class Item, class Visit>
+DEVICE void for_items(const Sample& a, List list, Visit visit) {
+    const Item* items = (const Item*)((const uint32_t*)a.orders + list.start);
+    for (uint32_t at = threadIdx.x; at < list.count; at += blockDim.x) visit(items[at]);
+    __syncthreads();
+}
+
+// Returns whether there was anything to do.
+DEVICE bool adjust(const Sample& a, const Order& order, float* scores) {
+    if (order.biases.count + order.penalties.count + order.banned.count + order.allowed.count == 0) return false;
+    // Other threads may still be reading the scores.
+    __syncthreads();
+    for_items<Bias>(a, order.biases, [&](Bias bias) { scores[bias.token] += bias.added; });
+    for_items<Penalty>(a, order.penalties, [&](Penalty penalty) {
+        const float score = scores[penalty.token];
+        scores[penalty.token] = (score > 0.f ? score / penalty.factor : score * penalty.factor) - penalty.subtracted;
+    });
+    for_items<uint32_t>(a, order.banned, [&](uint32_t token) { scores[token] = -INFINITY; });
+    if (order.allowed.count == 0) return true;
+    const uint32_t* allowed = (const uint32_t*)a.orders + order.allowed.start;
+    for_own_tokens(a.vocabulary, [&](uint32_t token) {
+        const uint32_t bits = token / 32 < order.allowed.count ? allowed[token / 32] : 0;
+        if (!(bits >> token % 32 & 1)) scores[token] = -INFINITY;
+    });
+    return true;
+}
+
+// The logarithm of the softmax's sum, where the highest score counts as zero.
+DEVICE float log_total(Scores scores, float peak) {
+    float total = 0.f;
+    for_own_tokens(scores.count, [&](uint32_t token) { total += expf(scores.of[token] - peak); });
+    return logf(over_block<Sum>(total));
+}
+
+// Writes the `count` best tokens to `top`, in any order.
+template <class Logprob>
+DEVICE void report_best(Scores scores, uint32_t count, Scored* top, Logprob logprob) {
+    __shared__ uint32_t written;
+    if (threadIdx.x == 0) written = 0;
+    const uint64_t floor = floor_of_best(scores, count);
+    for_own_tokens(scores.count, [&](uint32_t token) {
+        if (scores.rank(token) >= floor) top[atomicAdd(&written, 1u)] = {token, logprob(token)};
+    });
+}
+
+// As `Filters::pick`, for a temperature above zero.
+DEVICE uint32_t draw(Scores scores, Scored best, Filters filters) {
+    uint64_t floor = filters.top_k ? floor_of_best(scores, filters.top_k) : 0;
     const auto weight = [&](uint32_t token) {
-        const float relative = expf((T::widen(logits[token]) - peak) / draw.temperature);
-        return relative >= draw.min_p ? relative : 0.f;
+        const float relative = expf((scores.of[token] - best.score) / filters.temperature);
+        return relative >= filters.min_p && scores.rank(token) >= floor ? relative : 0.f;
     };
-    const auto sum_from = [&](uint64_t floor, auto measure) {
+    const auto total_weight = [&] {
         float total = 0.f;
-        for (uint32_t token = threadIdx.x; token < a.vocabulary; token += blockDim.x) {
-            if (rank(token) >= floor) total += measure(token);
-        }
+        for_own_tokens(scores.count, [&](uint32_t token) { total += weight(token); });
         return over_block<Sum>(total);
     };
-    // The highest floor above which the tokens measure `enough`, found a bit at a time.
-    const auto floor_for = [&](float enough, auto measure) {
-        uint64_t floor = 0;
-        for (uint64_t bit = 1ull << (15 + a.token_bits); bit > 0; bit /= 2) {
-            const float held = sum_from(floor | bit, measure);
-            if (held >= enough && held > 0.f) floor |= bit;
-        }
-        return floor;
-    };
-    uint64_t floor = draw.top_k ? floor_for(draw.top_k, [](uint32_t) { return 1.f; }) : 0;
-    if (draw.top_p < 1.f) floor = floor_for(draw.top_p * sum_from(floor, weight), weight);
-
-    // The draw goes through the kept tokens by id. Each round narrows the range to one thread's run.
-    __shared__ float runs[1024];
-    uint32_t start = 0, end = a.vocabulary;
-    float left = draw.uniform * sum_from(floor, weight);
-    while (end - start > 1) {
-        const uint32_t length = (end - start + blockDim.x - 1) / blockDim.x, own = start + threadIdx.x * length;
-        float total = 0.f;
-        for (uint32_t token = own; token < lesser(own + length, end); token++) {
-            if (rank(token) >= floor) total += weight(token);
-        }
-        __syncthreads();
-        runs[threadIdx.x] = total;
-        __syncthreads();
-        // If rounding leaves a little over, the last run with any weight takes it.
-        uint32_t chosen = blockDim.x;
-        float before = 0.f, passed = 0.f;
-        for (uint32_t run = 0; run * length < end - start && passed <= left; run++) {
-            if (runs[run] > 0.f) {
-                chosen = run;
-                before = passed;
-                passed += runs[run];
-            }
-        }
-        if (chosen == blockDim.x) return;
-        left -= before;
-        start += chosen * length;
-        end = lesser(start + length, end);
+    if (filters.top_p < 1.f) {
+        // All the weight is this many units, which leaves a word room for their rounding.
+        constexpr float WHOLE = 1u << 31;
+        const float unit = total_weight() / WHOLE;
+        const auto units = [&](uint32_t token) { return (uint32_t)fmaxf(weight(token) / unit + 0.5f, 0.f); };
+        const uint64_t nucleus = floor_for(scores, (uint32_t)fmaxf(filters.top_p * WHOLE, 1.f), units);
+        floor = nucleus > floor ? nucleus : floor;
     }
-    if (threadIdx.x == 0) a.tokens[blockIdx.x] = start;
+    return token_at(scores.count, filters.uniform * total_weight(), best.token, weight);
+}
+
+// A block takes one order.
+template <class T>
+DEVICE void sample(const Sample& a) {
+    const Order order = a.orders[blockIdx.x];
+    const uint16_t* logits = a.logits + (size_t)order.row * a.vocabulary;
+    float* row = a.scores + (size_t)blockIdx.x * a.vocabulary;
+    const Scores scores = {row, a.vocabulary};
+    for_own_tokens(a.vocabulary, [&](uint32_t token) { row[token] = T::widen(logits[token]); });
+    Scored best = likeliest(scores);
+
+    Scored* report = (Scored*)(a.results + order.report.start);
+    const float peak = best.score, log_sum = order.report.count > 0 ? log_total(scores, peak) : 0.f;
+    const auto logprob = [&](uint32_t token) { return T::widen(logits[token]) - peak - log_sum; };
+    if (order.report.count > 1) report_best(scores, order.report.count - 1, report + 1, logprob);
+
+    if (adjust(a, order, row)) best = likeliest(scores);
+    const uint32_t token = order.filters.temperature == 0.f ? best.token : draw(scores, best, order.filters);
+    if (threadIdx.x > 0) return;
+    a.results[blockIdx.x] = token;
+    if (order.report.count > 0) report[0] = {token, logprob(token)};
 }

@@ -147,6 +147,11 @@ void launch(Dim grid, uint32_t block, std::function<void()> body) {
 
 void __syncthreads() { wait_at(block_barrier); }
 
+// A coroutine is never interrupted.
+uint32_t atomicAdd(uint32_t* sum, uint32_t amount) { return (*sum += amount) - amount; }
+
+uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
+
 // What each lane of the warp gave. Two buffers take turns, since a lane may be one exchange ahead.
 template <class Value>
 const Value* exchange(const Value& own) {

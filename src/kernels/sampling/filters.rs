@@ -1,20 +1,13 @@
 //! Picks a token from logits: temperature, then min-p, top-k and top-p, in vLLM's order.
 
-use std::cmp::Ordering;
-
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Device, Result, Tensor};
 
-use super::moved;
+use super::scores::{Scored, best_first, keep_best, likeliest};
 
-/// A token with its logit, weight or log-probability.
-pub type Scored = (u32, f32);
-
-/// How to pick from one row of logits. CUDA's kernel reads it as it is.
+/// CUDA's kernel reads it as it is.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Draw {
-    pub row: u32,
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Filters {
     /// Zero means off.
     pub top_k: u32,
     /// Zero is greedy.
@@ -25,31 +18,7 @@ pub struct Draw {
     pub uniform: f32,
 }
 
-pub trait Sampler: Send + Sync {
-    fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Drawn>;
-}
-
-/// A token for each draw, which a GPU may not have computed yet.
-pub struct Drawn {
-    /// From a GPU: the tokens as it holds them, so that the next step need not wait for them.
-    pub on_device: Option<Tensor>,
-    pub wait: Box<dyn FnOnce() -> Result<Vec<u32>> + Send>,
-}
-
-pub struct OnHost;
-
-impl Sampler for OnHost {
-    fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Drawn> {
-        let logits = moved(logits, &Device::Cpu)?;
-        let pick = |draw: &Draw| {
-            Ok(draw.pick(&logits.get(draw.row as usize)?.to_dtype(DType::F32)?.to_vec1()?))
-        };
-        let tokens = draws.iter().map(pick).collect::<Result<_>>()?;
-        Ok(Drawn { on_device: None, wait: Box::new(|| Ok(tokens)) })
-    }
-}
-
-impl Draw {
+impl Filters {
     pub fn pick(&self, logits: &[f32]) -> u32 {
         let (best, highest) = likeliest(logits);
         if self.temperature == 0.0 {
@@ -77,34 +46,8 @@ impl Draw {
     }
 }
 
-/// The `count` highest scores, best first.
-pub fn best(scores: &[f32], count: usize) -> Vec<Scored> {
-    let mut all: Vec<Scored> = (0..).zip(scores.iter().copied()).collect();
-    keep_best(&mut all, count);
-    all.sort_unstable_by(best_first);
-    all.shrink_to_fit();
-    all
-}
-
-/// Of equal logits, the first.
-pub fn likeliest(logits: &[f32]) -> Scored {
-    let better = |best: Scored, (token, &logit)| if logit > best.1 { (token, logit) } else { best };
-    (0..).zip(logits).fold((0, f32::NEG_INFINITY), better)
-}
-
-fn best_first(a: &Scored, b: &Scored) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
-}
-
 fn total(candidates: &[Scored]) -> f64 {
     candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
-}
-
-fn keep_best(candidates: &mut Vec<Scored>, count: usize) {
-    if count < candidates.len() {
-        candidates.select_nth_unstable_by(count, best_first);
-        candidates.truncate(count);
-    }
 }
 
 /// Keeps the fewest best candidates that hold `share` of the weight, and at least one.
