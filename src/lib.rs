@@ -8,6 +8,7 @@ mod cli;
 mod decoding;
 mod engine;
 mod eval;
+mod executor;
 mod fidelity;
 mod files;
 mod kernels;

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
 use crate::bench::{Bench, Work};
+use crate::executor::Profile;
 use crate::prompt::Detail;
 use crate::steering::Shift;
 
@@ -48,10 +49,9 @@ pub fn run(mut args: Args) -> Result<()> {
     args.model.random_weights = args.random_weights;
     let (model, mut prompter) = args.model.load()?;
     let kernels = model.kernels();
-    let clients = match (&args.clients[..], kernels.device().is_cpu()) {
-        ([], true) => vec![1, 8],
-        ([], false) => vec![1, 8, 64],
-        (given, _) => given.iter().map(|count| count.get().into()).collect(),
+    let clients = match &args.clients[..] {
+        [] => Profile::of(kernels.device())?.client_counts.to_vec(),
+        given => given.iter().map(|count| count.get().into()).collect(),
     };
     let work = Work {
         model: model.identity.name.clone(),

@@ -19,10 +19,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (device, mut out) = (args.device.open()?, std::io::stdout());
+    let placement = args.device.placement()?;
+    let (device, mut out) = (placement.open()?, std::io::stdout());
     let floats = [DType::BF16, DType::F16, DType::F32].map(Precision::Float);
     let precisions =
-        args.device.precision().map_or([&floats[..], &[Precision::Int8]].concat(), |own| vec![own]);
+        placement.precision.map_or([&floats[..], &[Precision::Int8]].concat(), |own| vec![own]);
     let (mut checks, mut failures) = (0, 0);
     let mut row = |[kernels, dtype, operation, shape, error, limit, result]: [&str; 7]| {
         writeln!(
@@ -32,7 +33,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     row(["kernels", "type", "operation", "shape", "error", "limit", "result"])?;
     for precision in precisions {
-        for kernels in kernels::tuned(&device, precision, args.device.threads()?)? {
+        for kernels in kernels::tuned(&device, precision, placement.threads)? {
             for outcome in check::survey(&*kernels, !args.quick)? {
                 let (error, result) = match &outcome.error {
                     Ok(error) => (

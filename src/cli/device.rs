@@ -1,12 +1,12 @@
 //! The flags that choose a device and its kernels.
 
 use std::num::NonZeroU16;
-use std::str::FromStr;
 
-use anyhow::{Context, Result};
-use candle_core::{DType, Device};
+use anyhow::Result;
+use candle_core::DType;
 
-use crate::kernels::{self, Precision};
+use crate::executor::{DeviceChoice, Placement};
+use crate::kernels::Precision;
 
 #[derive(Clone, clap::Args)]
 pub struct DeviceArgs {
@@ -28,26 +28,11 @@ impl DeviceArgs {
         Self { dtype: DTypeChoice::F32, ..*self }
     }
 
-    pub fn open(&self) -> Result<Device> {
-        let cuda = |index| {
-            kernels::open_cuda(index).with_context(|| format!("cannot open CUDA device {index}"))
-        };
-        match self.device {
-            DeviceChoice::Cpu => Ok(Device::Cpu),
-            DeviceChoice::Auto
-                if !cfg!(feature = "cuda") || self.precision() == Some(Precision::Int8) =>
-            {
-                Ok(Device::Cpu)
-            }
-            DeviceChoice::Auto => Ok(cuda(0).unwrap_or_else(|error| {
-                tracing::warn!("using the CPU: {error:#}");
-                Device::Cpu
-            })),
-            DeviceChoice::Cuda(index) => cuda(index),
-        }
+    pub fn placement(&self) -> Result<Placement> {
+        Ok(Placement { device: self.device, precision: self.precision(), threads: self.threads()? })
     }
 
-    pub fn precision(&self) -> Option<Precision> {
+    fn precision(&self) -> Option<Precision> {
         match self.dtype {
             DTypeChoice::Auto => None,
             DTypeChoice::F32 => Some(Precision::Float(DType::F32)),
@@ -57,33 +42,11 @@ impl DeviceArgs {
         }
     }
 
-    pub fn threads(&self) -> Result<usize> {
+    fn threads(&self) -> Result<usize> {
         Ok(match self.threads {
             Some(threads) => threads.get().into(),
             None => std::thread::available_parallelism()?.get(),
         })
-    }
-}
-
-#[derive(Clone, Copy)]
-enum DeviceChoice {
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl FromStr for DeviceChoice {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => (text.strip_prefix("cuda:").and_then(|index| index.parse().ok()))
-                .map(Self::Cuda)
-                .ok_or("it must be auto, cpu, cuda or cuda:N"),
-        }
     }
 }
 

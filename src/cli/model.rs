@@ -2,14 +2,11 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use candle_core::DType;
+use anyhow::Result;
 
 use super::device::DeviceArgs;
-use crate::kernels::check::Guard;
-use crate::kernels::{self, Kernels, Precision};
+use crate::executor::{Profile, weights_must_fit};
 use crate::model::{self, Model};
 use crate::prompt::Prompter;
 
@@ -72,12 +69,13 @@ impl ModelArgs {
     }
 
     pub fn load(&self) -> Result<(Model, Prompter)> {
-        let kernels = self.kernels()?;
+        let placement = self.device.placement()?;
+        let kernels = placement.kernels(&self.kernels)?;
         tracing::info!(
-            device = if kernels.device().is_cpu() { "cpu" } else { "cuda" },
+            device = Profile::of(kernels.device())?.name,
             dtype = kernels.precision().name(),
             kernels = kernels.name(),
-            threads = self.device.threads()?,
+            threads = placement.threads,
             "loading {}",
             self.model
         );
@@ -87,41 +85,8 @@ impl ModelArgs {
             chat_template: self.chat_template.clone(),
             max_image_pixels: self.max_image_pixels.map(|pixels| pixels.get().into()),
             random_weights: self.random_weights,
-            room: kernels::memory(kernels.device())?
-                .map(|memory| memory.room(self.gpu_memory_fraction)),
+            check_size: weights_must_fit(&*kernels, self.gpu_memory_fraction)?,
         };
         model::load(&options, kernels)
-    }
-
-    fn kernels(&self) -> Result<Arc<dyn Kernels>> {
-        let (device, asked) = (self.device.open()?, self.device.precision());
-        ensure!(
-            device.is_cpu() || asked != Some(Precision::Int8),
-            "--dtype int8 needs --device cpu"
-        );
-        if self.kernels != "portable" {
-            let precision = asked.unwrap_or(Precision::Float(DType::BF16));
-            let tuned = kernels::tuned(&device, precision, self.device.threads()?)?;
-            match tuned.iter().find(|tuned| ["auto", tuned.name()].contains(&&*self.kernels)) {
-                Some(chosen) => return Ok(Arc::new(Guard::new(chosen.clone()))),
-                None if self.kernels == "auto" => {}
-                None => {
-                    let names = tuned.iter().map(|tuned| tuned.name()).chain(["portable"]);
-                    bail!(
-                        "this device has no {} kernels for {}. It has: {}",
-                        self.kernels,
-                        precision.name(),
-                        Vec::from_iter(names).join(", ")
-                    );
-                }
-            }
-        }
-        Ok(match asked {
-            Some(Precision::Int8) => kernels::portable_int8(),
-            Some(Precision::Float(dtype)) => kernels::portable(device, dtype),
-            // candle's own CPU products are fastest in f32.
-            None if device.is_cpu() => kernels::portable(device, DType::F32),
-            None => kernels::portable(device, DType::BF16),
-        })
     }
 }

@@ -20,6 +20,7 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::executor::Limits;
 pub use crate::kernels::Logprobs;
 use crate::model::Model;
 use crate::prompt::{Prompt, Vocabulary};
@@ -28,7 +29,6 @@ pub use draft::{FinishReason, Stopping, Token};
 pub use grammar::{Grammar, Grammars};
 pub use method::{Lane, Method, Output};
 pub use sampler::Sampling;
-pub use scheduler::Limits;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
 use worker::Worker;
 

@@ -12,10 +12,11 @@ use candle_core::{DType, Result, Tensor};
 use tokio::sync::watch;
 
 use super::images::ImageCache;
-use super::scheduler::{Chunk, Limits, Scheduler, Step};
+use super::scheduler::{Chunk, Scheduler, Step};
 use super::sequence::Sequence;
 use super::state::{State, group};
 use super::{Load, Next, Submission, search};
+use crate::executor::{Limits, prepare_replay};
 use crate::kernels::{Drawn, KvCache, Sampler, Segment};
 use crate::model::{Batch, Model};
 use crate::prompt::Vocabulary;
@@ -35,7 +36,7 @@ pub struct Worker {
 impl Worker {
     pub fn new(model: Model, vocabulary: Arc<Vocabulary>, limits: Limits) -> Result<Self> {
         let (mut cache, sampler) = (model.kv_cache(limits.blocks)?, model.sampler()?);
-        model.prepare_replay(&mut *cache, limits.sequences.min(limits.blocks));
+        prepare_replay(&model, &mut *cache, limits.sequences.min(limits.blocks));
         // A fault in one of the checks spoils the device, and shows here.
         model.kernels().device().synchronize()?;
         Ok(Self {

@@ -16,24 +16,6 @@ pub struct Memory {
     pub ours: u64,
 }
 
-impl Memory {
-    pub fn after_taking(self, bytes: u64) -> Self {
-        Self {
-            free: self.free.saturating_sub(bytes),
-            ours: self.ours.saturating_add(bytes),
-            ..self
-        }
-    }
-
-    /// How much more this process may take, if it keeps to `fraction` of the total.
-    pub fn room(self, fraction: f64) -> u64 {
-        let allowed = (self.total as f64 * fraction) as u64;
-        // The driver and cuBLAS load their code as it is first used.
-        let reserve = self.total / 50;
-        allowed.saturating_sub(self.ours).min(self.free.saturating_sub(reserve))
-    }
-}
-
 #[cfg(feature = "cuda")]
 pub use super::cuda::hardware::{memory, open as open_cuda};
 
@@ -86,18 +68,4 @@ pub fn portable_int8() -> Arc<dyn Kernels> {
         storage_dtype: DType::F32,
         quantizes: true,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn room_keeps_to_the_fraction_and_to_what_others_leave() {
-        let room = |free, ours| Memory { total: 1000, free, ours }.room(0.9);
-        assert_eq!(room(790, 200), 700);
-        assert_eq!(room(300, 200), 280);
-        assert_eq!(room(50, 950), 0);
-        assert_eq!(room(10, 0), 0);
-    }
 }

@@ -5,7 +5,6 @@ mod families;
 mod files;
 mod hook;
 mod layers;
-mod rehearsal;
 mod rope;
 mod source;
 mod stand_in;
@@ -38,9 +37,11 @@ pub struct Options {
     pub max_image_pixels: Option<u64>,
     /// Reads `config.json` alone, and makes up the rest. The model then takes as long as the real one.
     pub random_weights: bool,
-    /// On a GPU, the bytes that the weights may take.
-    pub room: Option<u64>,
+    pub check_size: Option<SizeCheck>,
 }
+
+/// Is given the bytes that the weights will take, before any is read, and may refuse them.
+pub type SizeCheck = Box<dyn Fn(u64) -> anyhow::Result<()>>;
 
 pub struct Model {
     pub identity: Identity,
@@ -143,6 +144,11 @@ pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Mod
 impl Model {
     pub fn kernels(&self) -> &dyn Kernels {
         &*self.kernels
+    }
+
+    /// The logits in a row.
+    pub fn vocab_size(&self) -> usize {
+        self.decoder.vocab_size
     }
 
     pub fn kv_cache(&self, blocks: usize) -> Result<Box<dyn KvCache>> {

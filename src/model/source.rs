@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use bytesize::ByteSize;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -54,12 +53,9 @@ impl<'a> Source<'a> {
             let renames = [renames, &TRANSFORMERS_NAMES, &VitConfig::RENAMES].concat();
             Weights::new(archives, &renames, self.kernels.clone())
         };
-        let (needed, room) =
-            (ByteSize(weights.bytes()), ByteSize(self.options.room.unwrap_or(u64::MAX)));
-        ensure!(
-            needed <= room,
-            "its weights take {needed}, and the GPU has room for {room} within --gpu-memory-fraction"
-        );
+        if let Some(check) = &self.options.check_size {
+            check(weights.bytes())?;
+        }
         Ok(weights)
     }
 

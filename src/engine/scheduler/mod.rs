@@ -11,20 +11,9 @@ use std::ops::Range;
 
 use super::blocks::BlockPool;
 use super::sequence::{Branch, Sequence, stem_block};
+use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::Prompt;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub blocks: usize,
-    /// Sequences that run at once, apart from their companions.
-    pub sequences: usize,
-    pub step_tokens: usize,
-    /// Tiles encoded in one step, so that a new photo does not freeze other streams.
-    pub step_tiles: usize,
-    /// For encoded tiles that are kept.
-    pub image_bytes: usize,
-}
 
 impl Limits {
     /// The longest answer that fits an otherwise empty cache. After a preemption, branches share

@@ -1,0 +1,126 @@
+//! Which device and kernels run a model, and the defaults that suit each kind of device.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Device};
+
+use crate::kernels::check::Guard;
+use crate::kernels::{self, Kernels, Precision};
+
+/// The defaults for one kind of device.
+pub struct Profile {
+    pub name: &'static str,
+    pub step_tokens: usize,
+    pub step_tiles: usize,
+    /// The numbers of clients that show its speed, from idle to full.
+    pub client_counts: &'static [usize],
+    /// The type in which candle's own operations are fastest.
+    portable_dtype: DType,
+    has_int8: bool,
+}
+
+const CPU: Profile = Profile {
+    name: "cpu",
+    step_tokens: 256,
+    step_tiles: 1,
+    client_counts: &[1, 8],
+    portable_dtype: DType::F32,
+    has_int8: true,
+};
+
+const CUDA: Profile = Profile {
+    name: "cuda",
+    step_tokens: 2048,
+    step_tiles: 16,
+    client_counts: &[1, 8, 64],
+    portable_dtype: DType::BF16,
+    has_int8: false,
+};
+
+impl Profile {
+    pub fn of(device: &Device) -> Result<&'static Self> {
+        match device {
+            Device::Cpu => Ok(&CPU),
+            Device::Cuda(_) => Ok(&CUDA),
+            Device::Metal(_) => bail!("Metal is not supported"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (text.strip_prefix("cuda:").and_then(|index| index.parse().ok()))
+                .map(Self::Cuda)
+                .ok_or("it must be auto, cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+/// Where and in what type the user wants a model to run.
+pub struct Placement {
+    pub device: DeviceChoice,
+    /// With none, the fastest float type.
+    pub precision: Option<Precision>,
+    pub threads: usize,
+}
+
+impl Placement {
+    pub fn open(&self) -> Result<Device> {
+        let cuda = |index| {
+            kernels::open_cuda(index).with_context(|| format!("cannot open CUDA device {index}"))
+        };
+        let may_use_cuda = cfg!(feature = "cuda") && self.precision != Some(Precision::Int8);
+        match self.device {
+            DeviceChoice::Auto if may_use_cuda => Ok(cuda(0).unwrap_or_else(|error| {
+                tracing::warn!("using the CPU: {error:#}");
+                Device::Cpu
+            })),
+            DeviceChoice::Auto | DeviceChoice::Cpu => Ok(Device::Cpu),
+            DeviceChoice::Cuda(index) => cuda(index),
+        }
+    }
+
+    /// `name` is that of some kernels, or `auto`. Tuned ones are checked as the model loads.
+    pub fn kernels(&self, name: &str) -> Result<Arc<dyn Kernels>> {
+        let device = self.open()?;
+        let profile = Profile::of(&device)?;
+        ensure!(
+            profile.has_int8 || self.precision != Some(Precision::Int8),
+            "--dtype int8 needs --device cpu"
+        );
+        if name != "portable" {
+            let precision = self.precision.unwrap_or(Precision::Float(DType::BF16));
+            let tuned = kernels::tuned(&device, precision, self.threads)?;
+            if let Some(chosen) = tuned.iter().find(|own| name == "auto" || name == own.name()) {
+                return Ok(Arc::new(Guard::new(chosen.clone())));
+            }
+            let names = tuned.iter().map(|own| own.name()).chain(["portable"]);
+            ensure!(
+                name == "auto",
+                "this device has no {name} kernels for {}. It has: {}",
+                precision.name(),
+                Vec::from_iter(names).join(", ")
+            );
+        }
+        Ok(match self.precision {
+            Some(Precision::Int8) => kernels::portable_int8(),
+            Some(Precision::Float(dtype)) => kernels::portable(device, dtype),
+            None => kernels::portable(device, profile.portable_dtype),
+        })
+    }
+}

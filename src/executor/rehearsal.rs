@@ -1,0 +1,109 @@
+//! Steps that are run before any request, to check graph replay and to measure memory.
+
+use candle_core::{Result, Tensor};
+use image::RgbImage;
+
+use super::Limits;
+use crate::kernels::{
+    Adjustments, BLOCK_TOKENS, BlockId, Draw, Filters, KvCache, Operation, Segment, check,
+};
+use crate::model::{Batch, Model};
+use crate::prompt::Position;
+
+/// Of each row's logits, so that checking a large batch stays quick.
+const LOGITS_COMPARED: usize = 512;
+
+/// Records a graph for each size of batch up to `rows`, and keeps them only if all give what plain
+/// launches give. The cache has at least `rows` blocks, and none is in use.
+pub fn prepare_replay(model: &Model, cache: &mut dyn KvCache, rows: usize) {
+    let error = replay_error(model, cache, rows);
+    if !check::Outcome::new(Operation::GraphReplay, "this model", model.kernels(), error).accept() {
+        cache.allow_replay(0);
+    }
+}
+
+fn replay_error(model: &Model, cache: &mut dyn KvCache, rows: usize) -> Result<f32> {
+    let mut worst = 0f32;
+    // The largest first, since it sizes the memory that they share.
+    for size in cache.allow_replay(rows).into_iter().rev() {
+        let mut blocks = Vec::from_iter(0..size as BlockId);
+        decode_once(model, cache, &blocks, 0)?;
+        // Everything that a replay reads differs from what was recorded.
+        blocks.reverse();
+        let replayed = decode_once(model, cache, &blocks, 1)?;
+        cache.allow_replay(0);
+        let launched = decode_once(model, cache, &blocks, 1)?;
+        cache.allow_replay(rows);
+        worst = worst.max(check::error(&replayed, &launched)?);
+    }
+    Ok(worst)
+}
+
+/// Runs the step that takes the most memory: the largest tile, and tokens at the ends of contexts.
+/// Every token has logits, as it may when many beams run. Returns the cache that it used, with its
+/// largest graph.
+pub fn rehearse_largest_step(
+    model: &Model,
+    tile: &RgbImage,
+    limits: Limits,
+    context_length: usize,
+) -> Result<Box<dyn KvCache>> {
+    let mut cache = model.kv_cache(1)?;
+    let _encoded = model.encode(tile, &())?;
+    // Nobody reads the results, so one block can stand for all.
+    let blocks = vec![0; context_length.div_ceil(BLOCK_TOKENS)];
+    let rows = limits.step_tokens;
+    let segment = |start: usize| {
+        let length = context_length.min(rows - start);
+        Segment { tokens: context_length - length..context_length, blocks: &blocks }
+    };
+    let batch = Batch {
+        tokens: vec![0; rows],
+        positions: vec![position(0); rows],
+        segments: (0..rows).step_by(context_length).map(segment).collect(),
+        logit_rows: (0..rows as u32).collect(),
+        ..Batch::default()
+    };
+    let logits = model.forward(&batch, &mut *cache)?.expect("every row wants logits");
+    let greedy = |row| Draw {
+        row,
+        adjustments: Adjustments::default(),
+        filters: Filters::default(),
+        top_logprobs: None,
+    };
+    let draws = Vec::from_iter((0..rows.min(limits.sequences)).map(greedy));
+    // The sampler is given the rows that it draws from, since one on the host would copy them all.
+    (model.sampler()?.draw(&logits.narrow(0, 0, draws.len())?, &draws)?.picks)()?;
+    if let Some(&size) = cache.allow_replay(limits.sequences).last() {
+        // A graph that fails is reported by `prepare_replay`.
+        let _ = decode_once(model, &mut *cache, &vec![0; size], 0);
+    }
+    model.kernels().device().synchronize()?;
+    Ok(cache)
+}
+
+/// The token at `index` of a sequence in each block.
+fn decode_once(
+    model: &Model,
+    cache: &mut dyn KvCache,
+    blocks: &[BlockId],
+    index: usize,
+) -> Result<Tensor> {
+    let (rows, vocabulary) = (blocks.len(), model.vocab_size());
+    let batch = Batch {
+        tokens: (0..rows).map(|row| ((2 * row + index + 100) % vocabulary) as u32).collect(),
+        positions: vec![position(index); rows],
+        segments: blocks
+            .chunks(1)
+            .map(|blocks| Segment { tokens: index..index + 1, blocks })
+            .collect(),
+        logit_rows: (0..rows as u32).collect(),
+        ..Batch::default()
+    };
+    let logits = model.forward(&batch, cache)?.expect("every row wants logits");
+    check::to_host(&logits.narrow(1, 0, vocabulary.min(LOGITS_COMPARED))?)
+}
+
+fn position(index: usize) -> Position {
+    Position { axes: [index as u32; 3], stretch: 1 }
+}
