@@ -90,11 +90,11 @@ fn next_logits(
     cache: &mut dyn KvCache,
     captions: &[Caption],
 ) -> Result<Vec<Vec<f32>>> {
-    let mut batch = Batch { logit_rows: (0..captions.len() as u32).collect(), ..Batch::default() };
+    let last_tokens = Vec::from_iter(captions.iter().flat_map(|own| own.tokens.last().copied()));
+    let mut batch = Batch::new(model.upload_ids(&last_tokens)?);
     for Caption { prompt, blocks, tokens } in captions {
-        let last = tokens.len() - 1..tokens.len();
-        batch.add_tokens(prompt, tokens, last.clone());
-        batch.segments.push(Segment { tokens: last, blocks });
+        let rows = batch.add(prompt, Segment { tokens: tokens.len() - 1..tokens.len(), blocks });
+        batch.logit_rows.push(rows.start as u32);
     }
     let logits = model.forward(&batch, cache)?.expect("every row wants logits");
     Ok(model.kernels().download(&logits)?()?.to_dtype(DType::F32)?.to_vec2()?)

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use crate::engine::{Ended, Engine};
-use crate::executor::Wishes;
+use crate::executor::{Executor, Wishes};
 use crate::kernels::BLOCK_TOKENS;
 use crate::model::Model;
 use crate::prompt::Prompter;
@@ -66,8 +66,9 @@ impl EngineArgs {
             prompter.context_length = cache_tokens;
         }
         tracing::info!("the KV cache holds {cache_tokens} tokens");
-        Engine::start(model, prompter.vocabulary.clone(), limits)
-            .with_context(|| format!("cannot start with a KV cache of {cache_tokens} tokens"))
+        let executor = Executor::new(model, limits)
+            .with_context(|| format!("cannot start with a KV cache of {cache_tokens} tokens"))?;
+        Engine::start(executor, prompter.vocabulary.clone())
     }
 
     fn wishes(&self, memory_fraction: f64) -> Wishes {

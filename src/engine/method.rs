@@ -9,7 +9,7 @@ use crate::model::{Hook, Notes, TowerHook};
 use crate::prompt::Prompt;
 
 pub trait Method: Send + Sync {
-    /// The answer's own lane, and then its companions, which are given the same tokens. A successor
+    /// The answer's own lane, and then any others, which are given the same tokens. A successor
     /// needs no more room than they do.
     fn lanes(&self) -> Vec<Lane>;
 

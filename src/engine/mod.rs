@@ -1,9 +1,8 @@
-//! One thread that owns the model, the cache and every sequence.
+//! One thread that owns every sequence, and decides what each step computes.
 
 mod blocks;
 mod draft;
 mod grammar;
-mod images;
 mod method;
 mod sampler;
 mod scheduler;
@@ -20,9 +19,8 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::executor::Limits;
+use crate::executor::{Executor, Limits};
 pub use crate::kernels::Logprobs;
-use crate::model::Model;
 use crate::prompt::{Prompt, Vocabulary};
 use crate::steering::Shift;
 pub use draft::{FinishReason, Stopping, Token};
@@ -104,12 +102,9 @@ pub type Ended = oneshot::Receiver<candle_core::Result<()>>;
 type Submission = (Request, mpsc::Sender<Event>);
 
 impl Engine {
-    pub fn start(
-        model: Model,
-        vocabulary: Arc<Vocabulary>,
-        limits: Limits,
-    ) -> anyhow::Result<(Self, Ended)> {
-        let mut worker = Worker::new(model, vocabulary, limits)?;
+    pub fn start(executor: Executor, vocabulary: Arc<Vocabulary>) -> anyhow::Result<(Self, Ended)> {
+        let limits = executor.limits;
+        let mut worker = Worker::new(executor, vocabulary);
         let load = worker.load.subscribe();
         let (submissions, queue) = std_mpsc::channel();
         let (report, ended) = oneshot::channel();

@@ -7,18 +7,26 @@ use super::blocks::BlockKey;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::{Prompt, Tile};
 
+/// The sequences of one answer: one for each lane of its method, and most often just one. They are
+/// given the same tokens, and are admitted, preempted and cancelled together.
+pub struct Group<T> {
+    pub id: u64,
+    pub sequences: Vec<Sequence>,
+    pub preemptions: usize,
+    /// The worker's own state.
+    pub state: T,
+}
+
 /// A sequence goes through three stages. Its stem is prefilled into blocks that anyone may share.
 /// It is sealed: the blocks that the shift changes become private, and it is applied. Then its
 /// remaining tokens are computed, and are never published. Preemption sends it back to the start.
-pub struct Sequence<T> {
+pub struct Sequence {
     pub prompt: Arc<Prompt>,
     /// One, or one for each beam. The first is the trunk, which alone computes and shifts the stem.
     pub branches: Vec<Branch>,
     /// One for each block of the stem, the partly filled last one included.
     pub keys: Vec<BlockKey>,
     pub steered: bool,
-    /// It belongs to the last sequence before it that is no companion, and comes and goes with that.
-    pub is_companion: bool,
     /// It neither reads the prefix cache nor adds to it.
     pub is_private: bool,
     pub sealed: bool,
@@ -26,38 +34,46 @@ pub struct Sequence<T> {
     pub holds_tile: bool,
     /// Prompt tokens that came from the prefix cache, before any preemption.
     pub cached_tokens: usize,
-    pub preemptions: usize,
-    /// The worker's own state.
-    pub state: T,
 }
 
 #[derive(Clone)]
 pub struct Branch {
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
-    /// How many of `tokens` are in the cache.
+    /// One more token follows them, which the device is drawing.
+    pub awaits_token: bool,
+    /// How many tokens are in the cache.
     pub computed: usize,
     pub blocks: Vec<BlockId>,
 }
 
-impl<T> Sequence<T> {
-    pub fn new(prompt: Arc<Prompt>, steered: bool, cache_salt: Option<&str>, state: T) -> Self {
+impl Branch {
+    pub fn new(tokens: Vec<u32>) -> Self {
+        Self { tokens, awaits_token: false, computed: 0, blocks: Vec::new() }
+    }
+
+    /// With the token that it awaits.
+    pub fn len(&self) -> usize {
+        self.tokens.len() + usize::from(self.awaits_token)
+    }
+
+    pub fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        self.awaits_token = false;
+    }
+}
+
+impl Sequence {
+    pub fn new(prompt: Arc<Prompt>, steered: bool, cache_salt: Option<&str>) -> Self {
         Self {
-            branches: vec![Branch {
-                tokens: prompt.tokens.clone(),
-                computed: 0,
-                blocks: Vec::new(),
-            }],
+            branches: vec![Branch::new(prompt.tokens.clone())],
             keys: block_keys(&prompt, cache_salt.unwrap_or_default()),
-            is_companion: false,
             is_private: false,
             sealed: false,
             holds_tile: false,
             cached_tokens: 0,
-            preemptions: 0,
             prompt,
             steered,
-            state,
         }
     }
 
@@ -67,7 +83,7 @@ impl<T> Sequence<T> {
 
     /// Whether every branch has its logits, so that the next tokens can be picked.
     pub fn is_caught_up(&self) -> bool {
-        self.branches.iter().all(|branch| branch.computed == branch.tokens.len())
+        self.branches.iter().all(|branch| branch.computed == branch.len())
     }
 
     /// The key of the stem block that is to be computed next, if that may be shared.

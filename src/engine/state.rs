@@ -1,141 +1,177 @@
-//! What the worker keeps with each sequence.
+//! What the worker keeps with each group of sequences.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use tokio::sync::mpsc::Sender;
 
-use super::images::ImageCache;
-use super::scheduler::Chunk;
-use super::sequence::Sequence;
-use super::{Event, Lane, Method, Next, Output, Progress, Request, Search};
-use crate::model::{Batch, Hooked, Model};
+use super::scheduler::Piece;
+use super::search::Picker;
+use super::sequence::{Group, Sequence};
+use super::{Event, Lane, Method, Next, Output, Progress, Request};
+use crate::executor::{Chunk, HeldTile, ShiftedStem, Tokens};
+use crate::kernels::{Draw, Pick};
+use crate::prompt::Vocabulary;
 use crate::steering::Shift;
 
 pub struct State {
     pub request: Arc<Request>,
     pub events: Sender<Event>,
-    pub method: Option<Arc<dyn Method>>,
-    /// `None` once it is over, and in a companion.
-    pub search: Option<Box<dyn Search>>,
-    /// For each branch. A step may reach only some of them.
-    pub outputs: Vec<Output>,
-    /// Which of the uncollected draws is its own. Its branch ends in a stand-in for that token.
-    pub awaited: Option<u32>,
+    pub picker: Picker,
+    /// One for each of the group's sequences.
+    pub lanes: Vec<LaneState>,
+}
+
+pub struct LaneState {
     lane: Lane,
-    /// The encoding of a tile that the last chunk ended in, with the tile's first position.
-    tile: Option<(usize, Tensor)>,
+    pub held_tile: Option<HeldTile>,
+    /// For a search, one for each branch. A step may reach only some of them.
+    outputs: Vec<Output>,
 }
 
-/// The sequence that `search` grows, and its companions.
-pub fn group(
-    request: &Arc<Request>,
-    events: &Sender<Event>,
-    method: Option<Arc<dyn Method>>,
-    mut search: Option<Box<dyn Search>>,
-) -> Vec<Sequence<State>> {
-    let lanes =
-        method.as_ref().map_or_else(|| vec![Lane::plain(&request.prompt)], |own| own.lanes());
-    let sequence = |(index, lane): (usize, Lane)| {
+impl State {
+    pub fn is_over(&self) -> bool {
+        matches!(self.picker, Picker::Over) || self.events.is_closed()
+    }
+}
+
+/// The sequences that `method` needs for one answer, and the state of each.
+pub fn start_lanes(
+    request: &Request,
+    method: Option<&dyn Method>,
+) -> (Vec<Sequence>, Vec<LaneState>) {
+    let lanes = method.map_or_else(|| vec![Lane::plain(&request.prompt)], Method::lanes);
+    let start = |lane: Lane| {
         let steered = lane.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
-        let (prompt, is_private) = (lane.prompt.clone(), lane.is_private());
-        let state = State {
-            request: request.clone(),
-            events: events.clone(),
-            method: method.clone(),
-            search: search.take(),
-            outputs: Vec::new(),
-            awaited: None,
-            lane,
-            tile: None,
+        let sequence = Sequence {
+            is_private: lane.is_private(),
+            ..Sequence::new(lane.prompt.clone(), steered, request.cache_salt.as_deref())
         };
-        Sequence {
-            is_companion: index > 0,
-            is_private,
-            ..Sequence::new(prompt, steered, request.cache_salt.as_deref(), state)
-        }
+        (sequence, LaneState { lane, held_tile: None, outputs: Vec::new() })
     };
-    lanes.into_iter().enumerate().map(sequence).collect()
+    lanes.into_iter().map(start).unzip()
 }
 
-impl Sequence<State> {
-    pub fn output(&mut self, branch: usize) -> &mut Output {
-        self.state.outputs.resize(self.branches.len(), Output::default());
-        &mut self.state.outputs[branch]
+/// What comes of trying to take a search a step further.
+pub enum Searched {
+    NotReady,
+    Next(Next),
+    /// Its method has handed over to another, which has these sequences.
+    Restarted(Vec<Sequence>),
+}
+
+impl Group<State> {
+    pub fn shifted_stem(&self, lane: usize) -> ShiftedStem<'_> {
+        let sequence = &self.sequences[lane];
+        ShiftedStem {
+            shift: self.state.request.shift.as_ref().expect("only these are marked steered"),
+            prompt: &sequence.prompt,
+            blocks: &sequence.trunk().blocks,
+        }
+    }
+
+    pub fn chunk(&self, piece: &Piece) -> Chunk<'_> {
+        let sequence = &self.sequences[piece.of.lane];
+        let LaneState { lane, held_tile, .. } = &self.state.lanes[piece.of.lane];
+        let branch = &sequence.branches[piece.branch];
+        Chunk {
+            prompt: &sequence.prompt,
+            blocks: &branch.blocks,
+            positions: piece.tokens.clone(),
+            // A branch that awaits a token has computed all before it.
+            tokens: match branch.awaits_token {
+                true => Tokens::DrawnBy(self.id),
+                false => Tokens::Known(&branch.tokens[piece.tokens.clone()]),
+            },
+            wants_logits: piece.samples,
+            hook: lane.decoder.as_ref().filter(|_| sequence.sealed || lane.hooks_stem),
+            tower_hooks: &lane.tower,
+            cache_salt: self.state.request.cache_salt.as_deref().unwrap_or_default(),
+            held_tile: held_tile.as_ref(),
+        }
+    }
+
+    /// `None` if it searches, or if it ended while its last step was queued.
+    pub fn draw(&mut self, row: usize) -> Option<Draw<'_>> {
+        let State { request, picker: Picker::Draws(sampled), .. } = &mut self.state else {
+            return None;
+        };
+        // The scheduler may plan for the token that is drawn, unless that is the last.
+        let Sequence { branches, prompt, .. } = &mut self.sequences[0];
+        let generated = branches[0].tokens.len() - prompt.tokens.len();
+        branches[0].awaits_token = generated + 1 < request.stopping.max_tokens;
+        Some(sampled.draw(request, row))
+    }
+
+    pub fn accept(&mut self, pick: Pick, vocabulary: &Vocabulary) {
+        let State { request, picker: Picker::Draws(sampled), .. } = &mut self.state else {
+            unreachable!("only these draw")
+        };
+        self.sequences[0].branches[0].push(pick.token);
+        let progress = sampled.accept(request, vocabulary, pick);
+        self.report(progress);
+    }
+
+    pub fn set_output(&mut self, piece: &Piece, output: Output) {
+        let outputs = &mut self.state.lanes[piece.of.lane].outputs;
+        outputs.resize(self.sequences[piece.of.lane].branches.len(), Output::default());
+        outputs[piece.branch] = output;
+    }
+
+    /// A search goes on once all its branches in all its lanes have their outputs.
+    pub fn search(&mut self, vocabulary: &Vocabulary) -> Result<Searched> {
+        let State { request, picker: Picker::Searches(search, method), lanes, .. } =
+            &mut self.state
+        else {
+            return Ok(Searched::NotReady);
+        };
+        let has_outputs = lanes.iter().all(|lane| !lane.outputs.is_empty());
+        if !has_outputs || !self.sequences.iter().all(Sequence::is_caught_up) {
+            return Ok(Searched::NotReady);
+        }
+        let by_branch = take_outputs_by_branch(lanes);
+        let outputs = match method {
+            None => by_branch.into_iter().flatten().collect(),
+            Some(method) => {
+                if let Some(successor) = method.successor(&by_branch[0])? {
+                    let (sequences, new_lanes) = start_lanes(request, Some(&*successor));
+                    *lanes = new_lanes;
+                    *method = successor;
+                    return Ok(Searched::Restarted(sequences));
+                }
+                by_branch.into_iter().map(|lanes| method.combine(request, lanes)).collect()
+            }
+        };
+        let progress = search.step(request, vocabulary, outputs);
+        Ok(Searched::Next(self.report(progress)))
     }
 
     /// Sends what is settled.
-    pub fn report(&mut self, progress: Progress) -> Next {
-        let Self { ref mut state, cached_tokens, preemptions, .. } = *self;
+    fn report(&mut self, progress: Progress) -> Next {
         for (choice, token) in progress.settled {
             // The channel has room for every token, so this fails only if the client has left.
-            let _ = state.events.try_send(Event {
+            let _ = self.state.events.try_send(Event {
                 choice,
                 token,
-                cached_tokens,
-                preemptions,
+                cached_tokens: self.sequences[0].cached_tokens,
+                preemptions: self.preemptions,
                 at: Instant::now(),
             });
         }
         if let Next::End = progress.next {
-            state.search = None;
+            self.state.picker = Picker::Over;
         }
         progress.next
     }
+}
 
-    /// Adds all of a chunk but its segment, whose index is given.
-    pub fn join(
-        &mut self,
-        batch: &mut Batch,
-        segment: usize,
-        chunk: &Chunk,
-        model: &Model,
-        images: &mut ImageCache,
-    ) -> Result<()> {
-        self.add_images(batch, chunk, model, images)?;
-        batch.add_tokens(&self.prompt, &self.branches[chunk.branch].tokens, chunk.tokens.clone());
-        let (rows, State { lane, awaited, .. }) =
-            (batch.tokens.len() - chunk.tokens.len()..batch.tokens.len(), &self.state);
-        if chunk.samples {
-            batch.logit_rows.push(rows.end as u32 - 1);
-            batch.awaited.extend(awaited.map(|draw| (rows.end - 1, draw)));
+fn take_outputs_by_branch(lanes: &mut [LaneState]) -> Vec<Vec<Output>> {
+    let mut by_branch = vec![Vec::new(); lanes[0].outputs.len()];
+    for lane in lanes {
+        for (all, own) in by_branch.iter_mut().zip(lane.outputs.drain(..)) {
+            all.push(own);
         }
-        let hook = lane.decoder.clone().filter(|_| self.sealed || lane.hooks_stem);
-        batch.hooked.extend(hook.map(|hook| Hooked {
-            hook,
-            segment,
-            rows,
-            notes: Default::default(),
-        }));
-        Ok(())
     }
-
-    fn add_images(
-        &mut self,
-        batch: &mut Batch,
-        Chunk { tokens, .. }: &Chunk,
-        model: &Model,
-        images: &mut ImageCache,
-    ) -> Result<()> {
-        let State { request, lane, tile: held, .. } = &mut self.state;
-        for tile in self.prompt.tiles_in(tokens) {
-            let positions = &tile.positions;
-            let index =
-                self.prompt.tiles.partition_point(|own| own.positions.start < positions.start);
-            let encoded = match (held.take(), lane.tower.get(index)) {
-                (Some((start, encoded)), _) if start == positions.start => encoded,
-                (_, Some(hook)) => images.encode(|| model.encode(&tile.pixels, &**hook))?,
-                (_, None) => {
-                    let salt = request.cache_salt.as_deref().unwrap_or_default();
-                    images.get_or_encode(&tile.hash, salt, || model.encode(&tile.pixels, &()))?
-                }
-            };
-            let (start, end) = (positions.start.max(tokens.start), positions.end.min(tokens.end));
-            let rows = encoded.narrow(0, start - positions.start, end - start)?;
-            batch.images.push((batch.tokens.len() + start - tokens.start, rows));
-            *held = (end < positions.end).then_some((positions.start, encoded));
-        }
-        Ok(())
-    }
+    by_branch
 }

@@ -9,8 +9,9 @@ use candle_core::{DType, Device};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Beams, Ended, Engine, Limits, Request, Sampling, Stopping, Token};
+use super::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
 use crate::decoding::{Methods, Question, Spec};
+use crate::executor::{Executor, Limits};
 use crate::files::read_json;
 use crate::kernels::check::Guard;
 use crate::kernels::cuda::{self, emulator::Emulator};
@@ -52,7 +53,8 @@ impl Served {
             model::load(&Options { name: name.clone(), ..Options::default() }, kernels).unwrap();
         let directions =
             Library::load(&[format!("{name}/steer.safetensors").into()], &model.identity).unwrap();
-        let (engine, ended) = Engine::start(model, prompter.vocabulary.clone(), limits).unwrap();
+        let executor = Executor::new(model, limits).unwrap();
+        let (engine, ended) = Engine::start(executor, prompter.vocabulary.clone()).unwrap();
         let cases = read_json(Path::new(&format!("{name}.json"))).unwrap();
         Self { engine, ended, prompter, directions, cases }
     }

@@ -1,9 +1,150 @@
-//! Everything that depends on which device runs the model.
+//! Runs steps on one device, ahead of their results where it can. It knows nothing of requests.
 
+mod ahead;
 mod device;
+mod images;
 mod rehearsal;
 mod sizing;
+mod step;
+mod tiles;
 
+use std::collections::HashMap;
+use std::time::Instant;
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::kernels::{Draw, KvCache, Pick, Sampler, Segment};
+use crate::model::{Batch, Hooked, Model};
+pub use ahead::Drawer;
+use ahead::RunAhead;
 pub use device::{DeviceChoice, Placement, Profile};
-pub use rehearsal::prepare_replay;
 pub use sizing::{Limits, Wishes, weights_must_fit};
+pub use step::{Chunk, HeldTile, Outcome, ShiftedStem, Step, Tokens};
+use tiles::Tiles;
+
+pub struct Executor {
+    pub limits: Limits,
+    model: Model,
+    cache: Box<dyn KvCache>,
+    sampler: Box<dyn Sampler>,
+    tiles: Tiles,
+    /// The last step's, if it had any.
+    logits: Option<Tensor>,
+    ahead: RunAhead,
+}
+
+impl Executor {
+    pub fn new(model: Model, limits: Limits) -> Result<Self> {
+        let mut cache = model.kv_cache(limits.blocks)?;
+        let sampler = model.sampler()?;
+        rehearsal::prepare_replay(&model, &mut *cache, limits.sequences.min(limits.blocks));
+        // A fault in one of the checks spoils the device, and shows here.
+        model.kernels().device().synchronize()?;
+        Ok(Self {
+            limits,
+            model,
+            cache,
+            sampler,
+            tiles: Tiles::new(limits.image_bytes),
+            logits: None,
+            ahead: RunAhead::default(),
+        })
+    }
+
+    /// Passes of the tower since the start.
+    pub fn tiles_encoded(&self) -> u64 {
+        self.tiles.encoded
+    }
+
+    /// Gives an outcome for each chunk. On a GPU it only queues the work.
+    pub fn compute(&mut self, step: &Step) -> Result<Vec<Outcome>> {
+        self.logits = None;
+        self.copy_and_shift(step)?;
+        let encodings = self.tiles.encode(&self.model, &step.chunks)?;
+        let tokens = Vec::from_iter(step.chunks.iter().map(|chunk| chunk.tokens));
+        let mut batch = Batch::new(self.ahead.join(&tokens, &self.model)?);
+        let chunks = step.chunks.iter().zip(encodings);
+        let outcomes = chunks.map(|(chunk, encodings)| add_chunk(&mut batch, chunk, encodings));
+        let mut outcomes = outcomes.collect::<Result<Vec<_>>>()?;
+        self.logits = self.model.forward(&batch, &mut *self.cache)?;
+        for hooked in batch.hooked {
+            outcomes[hooked.segment].notes = hooked.notes.take();
+        }
+        Ok(outcomes)
+    }
+
+    /// Draws from the last step's logits. Earlier draws must have been collected.
+    pub fn draw(&mut self, drawers: Vec<Drawer>, draws: &[Draw]) -> Result<()> {
+        if let Some(logits) = self.logits.as_ref().filter(|_| !draws.is_empty()) {
+            self.ahead = RunAhead::new(self.sampler.draw(logits, draws)?, drawers);
+        }
+        Ok(())
+    }
+
+    /// Whether the next step may name tokens that have not been collected.
+    pub fn runs_ahead(&self) -> bool {
+        self.ahead.is_on_device()
+    }
+
+    /// Waits for the draws that have not been collected yet.
+    pub fn collect(&mut self) -> Result<HashMap<Drawer, Pick>> {
+        std::mem::take(&mut self.ahead).collect()
+    }
+
+    /// Waits for some rows of the last step's logits. They are in rising order.
+    pub fn read_logits(&self, rows: &[usize]) -> Result<Vec<Vec<f32>>> {
+        let Some(logits) = &self.logits else { return Ok(Vec::new()) };
+        let download =
+            |run: &[usize]| self.model.kernels().download(&logits.narrow(0, run[0], run.len())?);
+        let runs = rows.chunk_by(|row, next| row + 1 == *next);
+        let downloads = runs.map(download).collect::<Result<Vec<_>>>()?;
+        let mut all = Vec::new();
+        for download in downloads {
+            all.extend(download()?.to_dtype(DType::F32)?.to_vec2()?);
+        }
+        Ok(all)
+    }
+
+    fn copy_and_shift(&mut self, step: &Step) -> Result<()> {
+        let start = Instant::now();
+        if !step.copies.is_empty() {
+            self.cache.copy_blocks(step.copies)?;
+        }
+        for ShiftedStem { shift, prompt, blocks } in &step.shifts {
+            shift.apply(&mut *self.cache, prompt, blocks)?;
+        }
+        if !step.shifts.is_empty() {
+            tracing::debug!(sequences = step.shifts.len(), took = ?start.elapsed(), "shifted");
+        }
+        Ok(())
+    }
+}
+
+/// `encodings` are those of the tiles that the chunk has a position in.
+fn add_chunk<'a>(
+    batch: &mut Batch<'a>,
+    chunk: &Chunk<'a>,
+    encodings: Vec<Tensor>,
+) -> Result<Outcome> {
+    let Chunk { prompt, blocks, positions, .. } = chunk;
+    let segment = batch.segments.len();
+    let rows = batch.add(prompt, Segment { tokens: positions.clone(), blocks });
+    let mut outcome = Outcome::default();
+    for (tile, encoded) in prompt.tiles_in(positions).zip(encodings) {
+        let start = tile.positions.start.max(positions.start);
+        let end = tile.positions.end.min(positions.end);
+        let part = encoded.narrow(0, start - tile.positions.start, end - start)?;
+        batch.images.push((rows.start + start - positions.start, part));
+        if end < tile.positions.end {
+            outcome.held_tile = Some(HeldTile { first_position: tile.positions.start, encoded });
+        }
+    }
+    if chunk.wants_logits {
+        outcome.row = Some(batch.logit_rows.len());
+        batch.logit_rows.push(rows.end as u32 - 1);
+    }
+    if let Some(hook) = chunk.hook {
+        batch.hooked.push(Hooked { hook: hook.clone(), segment, rows, notes: Default::default() });
+    }
+    Ok(outcome)
+}

@@ -58,11 +58,10 @@ pub fn rehearse_largest_step(
         Segment { tokens: context_length - length..context_length, blocks: &blocks }
     };
     let batch = Batch {
-        tokens: vec![0; rows],
         positions: vec![position(0); rows],
         segments: (0..rows).step_by(context_length).map(segment).collect(),
         logit_rows: (0..rows as u32).collect(),
-        ..Batch::default()
+        ..Batch::new(model.upload_ids(&vec![0; rows])?)
     };
     let logits = model.forward(&batch, &mut *cache)?.expect("every row wants logits");
     let greedy = |row| Draw {
@@ -90,15 +89,15 @@ fn decode_once(
     index: usize,
 ) -> Result<Tensor> {
     let (rows, vocabulary) = (blocks.len(), model.vocab_size());
+    let tokens = Vec::from_iter((0..rows).map(|row| ((2 * row + index + 100) % vocabulary) as u32));
     let batch = Batch {
-        tokens: (0..rows).map(|row| ((2 * row + index + 100) % vocabulary) as u32).collect(),
         positions: vec![position(index); rows],
         segments: blocks
             .chunks(1)
             .map(|blocks| Segment { tokens: index..index + 1, blocks })
             .collect(),
         logit_rows: (0..rows as u32).collect(),
-        ..Batch::default()
+        ..Batch::new(model.upload_ids(&tokens)?)
     };
     let logits = model.forward(&batch, cache)?.expect("every row wants logits");
     check::to_host(&logits.narrow(1, 0, vocabulary.min(LOGITS_COMPARED))?)

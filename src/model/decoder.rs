@@ -159,20 +159,12 @@ impl Decoder {
         if batch.logit_rows.is_empty() {
             return Ok(None);
         }
-        let rows = Tensor::new(&batch.logit_rows[..], x.device())?;
+        let rows = self.kernels.upload(&Tensor::new(&batch.logit_rows[..], &Device::Cpu)?)?;
         self.head.forward(&x.index_select(&rows, 0)?, None).map(Some)
     }
 
     fn embed(&self, batch: &Batch) -> Result<Tensor> {
-        let mut tokens = Tensor::new(&batch.tokens[..], self.kernels.device())?;
-        if let Some(drawn) = &batch.drawn {
-            let count = batch.tokens.len() as u32;
-            let mut sources = Vec::from_iter(0..count);
-            batch.awaited.iter().for_each(|&(row, draw)| sources[row] = count + draw);
-            let sources = Tensor::new(sources, drawn.device())?;
-            tokens = Tensor::cat(&[&tokens, drawn], 0)?.index_select(&sources, 0)?;
-        }
-        self.embeddings.index_select(&tokens, 0)?.to_dtype(self.kernels.activation_dtype())
+        self.embeddings.index_select(&batch.tokens, 0)?.to_dtype(self.kernels.activation_dtype())
     }
 
     /// Ends with the final norm.

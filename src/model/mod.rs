@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use image::RgbImage;
 
 use crate::kernels::{BLOCK_TOKENS, BlockId, CacheShape, Kernels, KvCache, Sampler, Segment};
@@ -75,47 +75,45 @@ trait ImageEncoder: Send + Sync {
 }
 
 /// The new tokens of several sequences, one after another.
-#[derive(Default)]
 pub struct Batch<'a> {
-    pub tokens: Vec<u32>,
+    /// Their ids, on the device.
+    pub tokens: Tensor,
     pub positions: Vec<Position>,
     pub segments: Vec<Segment<'a>>,
     /// Rows that replace the tokens' embeddings, each with the batch row at which it starts.
     pub images: Vec<(usize, Tensor)>,
     /// The rows whose logits are wanted.
     pub logit_rows: Vec<u32>,
-    /// The last step's tokens, if the host has not seen them yet.
-    pub drawn: Option<Tensor>,
-    /// Rows whose token is one of those, each with its index.
-    pub awaited: Vec<(usize, u32)>,
     pub hooked: Vec<Hooked>,
 }
 
 impl<'a> Batch<'a> {
-    /// The first tokens of one prompt.
-    fn of(prompt: &Prompt, length: usize, tiles: &[Tensor], blocks: &'a [BlockId]) -> Self {
-        let starts = prompt.tiles.iter().map(|tile| tile.positions.start);
-        let mut batch = Self {
-            segments: vec![Segment { tokens: 0..length, blocks }],
-            images: starts.zip(tiles.to_vec()).collect(),
-            ..Self::default()
-        };
-        batch.add_tokens(prompt, &prompt.tokens, 0..length);
-        batch
+    /// Segments are then to be added, with as many tokens in all.
+    pub fn new(tokens: Tensor) -> Self {
+        Self {
+            tokens,
+            positions: Vec::new(),
+            segments: Vec::new(),
+            images: Vec::new(),
+            logit_rows: Vec::new(),
+            hooked: Vec::new(),
+        }
+    }
+
+    /// Returns the segment's rows. Its tokens may go on past the prompt.
+    pub fn add(&mut self, prompt: &Prompt, segment: Segment<'a>) -> Range<usize> {
+        let start = self.positions.len();
+        self.positions.extend(segment.tokens.clone().map(|index| prompt.position(index)));
+        self.segments.push(segment);
+        start..self.positions.len()
     }
 
     /// Whether each sequence has one text token and no hook, and wants its logits.
     fn is_decoding(&self) -> bool {
-        self.logit_rows.len() == self.tokens.len()
-            && self.segments.len() == self.tokens.len()
+        self.logit_rows.len() == self.positions.len()
+            && self.segments.len() == self.positions.len()
             && self.images.is_empty()
             && self.hooked.is_empty()
-    }
-
-    /// Adds some of `tokens`, which are `prompt` and what has been generated after it.
-    pub fn add_tokens(&mut self, prompt: &Prompt, tokens: &[u32], range: Range<usize>) {
-        self.tokens.extend(&tokens[range.clone()]);
-        self.positions.extend(range.map(|index| prompt.position(index)));
     }
 }
 
@@ -175,7 +173,7 @@ impl Model {
         blocks: &[BlockId],
         cache: &mut dyn KvCache,
     ) -> Result<()> {
-        self.forward(&Batch::of(prompt, prompt.stem_len(), tiles, blocks), cache).map(drop)
+        self.forward(&self.opening(prompt, prompt.stem_len(), tiles, blocks)?, cache).map(drop)
     }
 
     /// `[layers, width]`, at the prompt's last token.
@@ -188,9 +186,28 @@ impl Model {
             rows: 0..length,
             notes: Default::default(),
         };
-        let batch = Batch { hooked: vec![hooked], ..Batch::of(prompt, length, tiles, &blocks) };
+        let batch = Batch { hooked: vec![hooked], ..self.opening(prompt, length, tiles, &blocks)? };
         self.forward(&batch, &mut *self.kv_cache(blocks.len())?)?;
         Tensor::cat(&batch.hooked[0].notes.take(), 0)
+    }
+
+    /// A batch of the first `length` tokens of one prompt.
+    fn opening<'a>(
+        &self,
+        prompt: &Prompt,
+        length: usize,
+        tiles: &[Tensor],
+        blocks: &'a [BlockId],
+    ) -> Result<Batch<'a>> {
+        let mut batch = Batch::new(self.upload_ids(&prompt.tokens[..length])?);
+        batch.add(prompt, Segment { tokens: 0..length, blocks });
+        let starts = prompt.tiles.iter().map(|tile| tile.positions.start);
+        batch.images.extend(starts.zip(tiles.to_vec()));
+        Ok(batch)
+    }
+
+    pub fn upload_ids(&self, ids: &[u32]) -> Result<Tensor> {
+        self.kernels.upload(&Tensor::new(ids, &Device::Cpu)?)
     }
 
     /// Adds the batch to `cache`, and returns the logits of its `logit_rows`, if it has any. The

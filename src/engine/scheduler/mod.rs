@@ -3,6 +3,7 @@
 //! A sequence has known tokens and computed tokens. Each step spends one budget on closing those
 //! gaps, oldest sequence first. Chunked prefill, decoding and resuming all follow from that.
 
+mod paging;
 #[cfg(test)]
 mod tests;
 
@@ -10,10 +11,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::blocks::BlockPool;
-use super::sequence::{Branch, Sequence, stem_block};
+use super::sequence::{Branch, Group, Sequence, stem_block};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::Prompt;
+use paging::{
+    NoRoom, blocks_needed, grow, make_room, release_blocks, rewind, seal, share_stem,
+    take_cached_blocks,
+};
 
 impl Limits {
     /// The longest answer that fits an otherwise empty cache. After a preemption, branches share
@@ -25,21 +30,29 @@ impl Limits {
     }
 }
 
-/// Work to be done in the order of these fields. A sequence is named by its index in `running`.
+/// A step's work, to be done in the order of these fields.
 #[derive(Debug, Default)]
-pub struct Step {
+pub struct Plan {
     /// From one block to another, in order.
     pub copies: Vec<(BlockId, BlockId)>,
-    pub shifts: Vec<usize>,
-    pub chunks: Vec<Chunk>,
+    pub shifts: Vec<SequenceIndex>,
+    pub pieces: Vec<Piece>,
 }
 
+/// A sequence, by its group's index in `running` and its own in the group.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SequenceIndex {
+    pub group: usize,
+    pub lane: usize,
+}
+
+/// Some tokens of one branch.
 #[derive(Debug)]
-pub struct Chunk {
-    pub sequence: usize,
+pub struct Piece {
+    pub of: SequenceIndex,
     pub branch: usize,
     pub tokens: Range<usize>,
-    /// Whether it reaches the last known token, whose logits give the next.
+    /// Whether it reaches the branch's last token, whose logits give the next.
     pub samples: bool,
 }
 
@@ -49,14 +62,13 @@ struct Budget {
     tiles: usize,
 }
 
-struct NoRoom;
-
 pub struct Scheduler<T> {
     /// Oldest first. All are older than all that wait.
-    pub running: Vec<Sequence<T>>,
-    waiting: VecDeque<Sequence<T>>,
+    pub running: Vec<Group<T>>,
+    waiting: VecDeque<Group<T>>,
     pool: BlockPool,
     limits: Limits,
+    groups_added: u64,
 }
 
 impl<T> Scheduler<T> {
@@ -66,12 +78,14 @@ impl<T> Scheduler<T> {
             waiting: VecDeque::new(),
             pool: BlockPool::new(limits.blocks),
             limits,
+            groups_added: 0,
         }
     }
 
-    /// The sequence must never outgrow [`Limits::room`].
-    pub fn add(&mut self, sequence: Sequence<T>) {
-        self.waiting.push_back(sequence);
+    /// Makes a group of the sequences. They must never outgrow [`Limits::room`].
+    pub fn add(&mut self, sequences: Vec<Sequence>, state: T) {
+        self.waiting.push_back(Group { id: self.groups_added, sequences, preemptions: 0, state });
+        self.groups_added += 1;
     }
 
     pub fn is_idle(&self) -> bool {
@@ -83,48 +97,47 @@ impl<T> Scheduler<T> {
         1.0 - self.pool.available() as f64 / self.limits.blocks as f64
     }
 
-    /// Those that run, and those that were preempted.
-    pub fn started(&mut self) -> impl Iterator<Item = &mut Sequence<T>> {
-        let preempted = self.waiting.iter_mut().take_while(|sequence| sequence.preemptions > 0);
+    /// The groups that run, and those that were preempted.
+    pub fn started(&mut self) -> impl Iterator<Item = &mut Group<T>> {
+        let preempted = self.waiting.iter_mut().take_while(|group| group.preemptions > 0);
         self.running.iter_mut().chain(preempted)
     }
 
-    /// Forgets the sequences that are `done`, with their companions, and frees their blocks.
+    /// Forgets the groups that are `done`, and frees their blocks.
     pub fn remove(&mut self, done: impl Fn(&T) -> bool) {
-        let mut owner_goes = false;
-        let mut goes = |sequence: &Sequence<T>| {
-            if !sequence.is_companion {
-                owner_goes = done(&sequence.state);
+        self.waiting.retain(|group| !done(&group.state));
+        for group in self.running.extract_if(.., |group| done(&group.state)) {
+            for mut sequence in group.sequences {
+                release_blocks(&mut self.pool, &mut sequence);
             }
-            owner_goes
-        };
-        self.waiting.retain(|sequence| !goes(sequence));
-        for mut sequence in self.running.extract_if(.., |sequence| goes(sequence)) {
-            release_blocks(&mut self.pool, &mut sequence);
         }
         debug_assert!(!self.running.is_empty() || self.pool.available() == self.limits.blocks);
     }
 
-    pub fn schedule(&mut self) -> Step {
-        let mut step = Step::default();
+    pub fn schedule(&mut self) -> Plan {
+        let mut plan = Plan::default();
         let mut budget = Budget { tokens: self.limits.step_tokens, tiles: self.limits.step_tiles };
-        let (mut index, mut admitting) = (0, true);
-        while budget.tokens > 0 && (index < self.running.len() || admitting && self.admit()) {
-            match self.advance(index, &mut budget, &mut step) {
-                Ok(()) => index += 1,
+        let mut next = SequenceIndex::default();
+        let mut admitting = true;
+        while budget.tokens > 0 && (next.group < self.running.len() || admitting && self.admit()) {
+            match self.advance(next, &mut budget, &mut plan) {
+                Ok(()) if next.lane + 1 < self.running[next.group].sequences.len() => {
+                    next.lane += 1
+                }
+                Ok(()) => next = SequenceIndex { group: next.group + 1, lane: 0 },
                 Err(NoRoom) => {
-                    self.preempt_youngest(&mut step);
+                    self.preempt_youngest(&mut plan);
                     admitting = false;
                 }
             }
         }
-        step
+        plan
     }
 
-    /// Records that `step` has been computed, and publishes the stem blocks that it completed.
-    pub fn complete(&mut self, step: &Step) {
-        for Chunk { sequence, branch, tokens, .. } in &step.chunks {
-            let sequence = &mut self.running[*sequence];
+    /// Records that `plan` has been computed, and publishes the stem blocks that it completed.
+    pub fn complete(&mut self, plan: &Plan) {
+        for Piece { of, branch, tokens, .. } in &plan.pieces {
+            let sequence = &mut self.running[of.group].sequences[of.lane];
             sequence.branches[*branch].computed = tokens.end;
             if sequence.sealed || sequence.is_private {
                 continue;
@@ -137,200 +150,123 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Replaces the branches of a running sequence that has caught up. Each new one is an old
-    /// one's index and a token to add to it.
-    pub fn grow(&mut self, sequence: usize, next: &[(usize, u32)]) {
-        let sequence = &mut self.running[sequence];
-        if let ([branch], [(_, token)]) = (&mut sequence.branches[..], next) {
-            return branch.tokens.push(*token);
-        }
-        let child = |&(parent, token): &(usize, u32)| {
-            let mut child = sequence.branches[parent].clone();
-            self.pool.share(&child.blocks);
-            child.tokens.push(token);
-            child
-        };
-        let children = next.iter().map(child).collect();
-        release_blocks(&mut self.pool, sequence);
-        sequence.branches = children;
-    }
-
-    /// Replaces the branches of a running sequence that has caught up, by any answers. Each keeps
-    /// what it has in common with an old one, and computes at least its last token.
-    pub fn rewind(&mut self, sequence: usize, answers: &[Vec<u32>]) {
-        let sequence = &mut self.running[sequence];
-        let branch = |answer: &Vec<u32>| {
-            let tokens = [&sequence.prompt.tokens[..], answer].concat();
-            let common = |old: &Branch| {
-                old.tokens
-                    .iter()
-                    .zip(&tokens[..tokens.len() - 1])
-                    .take_while(|(a, b)| a == b)
-                    .count()
-            };
-            let nearest =
-                sequence.branches.iter().max_by_key(|old| common(old)).expect("it has a branch");
-            let computed = common(nearest);
-            let blocks = nearest.blocks[..computed.div_ceil(BLOCK_TOKENS)].to_vec();
-            self.pool.share(&blocks);
-            Branch { tokens, computed, blocks }
-        };
-        let branches = answers.iter().map(branch).collect();
-        release_blocks(&mut self.pool, sequence);
-        sequence.branches = branches;
-    }
-
-    /// A running sequence and its companions.
-    pub fn group(&self, owner: usize) -> Range<usize> {
-        owner..owner + 1 + companions(self.running[owner + 1..].iter())
-    }
-
-    /// Gives a group's place in the order to new sequences.
-    pub fn replace(&mut self, owner: usize, mut group: Vec<Sequence<T>>) {
-        group[0].preemptions = self.running[owner].preemptions;
-        let old = self.group(owner);
-        for mut sequence in self.running.splice(old, group) {
-            release_blocks(&mut self.pool, &mut sequence);
+    /// Replaces the branches of a running group that has caught up. Each new one is an old one's
+    /// index and a token to add to it.
+    pub fn grow(&mut self, group: usize, next: &[(usize, u32)]) {
+        for sequence in &mut self.running[group].sequences {
+            grow(&mut self.pool, sequence, next);
         }
     }
 
-    /// Starts the oldest waiting sequence and its companions, if all known tokens fit. Room for tokens
-    /// not yet generated is not reserved, since most answers end long before their limit.
+    /// Replaces the branches of a running group that has caught up, by any answers.
+    pub fn rewind(&mut self, group: usize, answers: &[Vec<u32>]) {
+        for sequence in &mut self.running[group].sequences {
+            rewind(&mut self.pool, sequence, answers);
+        }
+    }
+
+    /// Gives a running group new sequences, which keep its place in the order.
+    pub fn replace(&mut self, group: usize, sequences: Vec<Sequence>) {
+        for mut old in std::mem::replace(&mut self.running[group].sequences, sequences) {
+            release_blocks(&mut self.pool, &mut old);
+        }
+    }
+
+    /// Starts the oldest waiting group, if all known tokens fit. Room for tokens not yet generated
+    /// is not reserved, since most answers end long before their limit.
     fn admit(&mut self) -> bool {
-        if self.waiting.is_empty() {
-            return false;
-        }
-        let next = ..1 + companions(self.waiting.range(1..));
-        let still_needs = |sequence: &Sequence<T>| {
-            // Sealing may have to copy any block that is shared.
-            let settled = |&&id: &&BlockId| sequence.sealed || !self.pool.is_shared(id);
-            let needs = |(index, branch): (usize, &Branch)| {
-                let from_trunk =
-                    if index == 0 { 0 } else { sequence.prompt.stem_len() / BLOCK_TOKENS };
-                branch.tokens.len().div_ceil(BLOCK_TOKENS)
-                    - branch.blocks.iter().filter(settled).count().max(from_trunk)
-            };
-            sequence.branches.iter().enumerate().map(needs).sum::<usize>()
-        };
-        let fits = self.running.iter().filter(|own| !own.is_companion).count()
-            < self.limits.sequences
-            && self.running.iter().chain(self.waiting.range(next)).map(still_needs).sum::<usize>()
-                <= self.pool.available();
+        let Some(next) = self.waiting.front() else { return false };
+        let sequences = self.running.iter().chain([next]).flat_map(|group| &group.sequences);
+        let needed: usize = sequences.map(|own| blocks_needed(&self.pool, own)).sum();
+        let fits = self.running.len() < self.limits.sequences && needed <= self.pool.available();
         if fits {
-            self.running.extend(self.waiting.drain(next));
+            self.running.extend(self.waiting.pop_front());
         }
         fits
+    }
+
+    /// Whether an older sequence is about to publish the block that this one would compute next.
+    /// By waiting for it, several choices of one prompt, or several strengths, prefill it once.
+    fn is_next_block_coming(&self, index: SequenceIndex) -> bool {
+        let (older_lanes, [sequence, ..]) =
+            self.running[index.group].sequences.split_at(index.lane)
+        else {
+            unreachable!()
+        };
+        let older_groups = self.running[..index.group].iter().flat_map(|group| &group.sequences);
+        let mut older = older_groups.chain(older_lanes);
+        sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
+            && sequence.next_key().is_some_and(|key| older.any(|own| own.next_key() == Some(key)))
     }
 
     /// Gives one running sequence its share of the step.
     fn advance(
         &mut self,
-        index: usize,
+        index: SequenceIndex,
         budget: &mut Budget,
-        step: &mut Step,
+        plan: &mut Plan,
     ) -> Result<(), NoRoom> {
-        let (older, [sequence, ..]) = self.running.split_at_mut(index) else { unreachable!() };
-        take_cached_blocks(&mut self.pool, sequence);
-        // Several choices of one prompt, or several strengths, prefill it once.
-        let is_coming = |key| older.iter().any(|other| other.next_key() == Some(key));
-        let (computed, stem) = (sequence.trunk().computed, sequence.prompt.stem_len());
-        if computed.is_multiple_of(BLOCK_TOKENS) && sequence.next_key().is_some_and(is_coming) {
+        let group = &mut self.running[index.group];
+        let sequence = &mut group.sequences[index.lane];
+        let cached_tokens = take_cached_blocks(&mut self.pool, sequence);
+        if group.preemptions == 0 {
+            sequence.cached_tokens += cached_tokens;
+        }
+        if self.is_next_block_coming(index) {
             return Ok(());
         }
+        let sequence = &mut self.running[index.group].sequences[index.lane];
+        let (computed, stem) = (sequence.trunk().computed, sequence.prompt.stem_len());
         if computed == stem && !sequence.sealed {
-            seal(&mut self.pool, sequence, step)?;
+            seal(&mut self.pool, sequence, plan)?;
         }
         let active = if computed > stem { share_stem(&mut self.pool, sequence) } else { 1 };
 
         // Nothing is promised until every branch has room, since the sequence may be preempted.
-        let (mut chunks, mut left) = (Vec::new(), *budget);
+        let (mut pieces, mut left) = (Vec::new(), *budget);
         for branch in 0..active {
-            let (mut tokens, mut new_tiles) = next_chunk(sequence, branch, left);
+            let (mut tokens, mut new_tiles) = next_tokens(sequence, branch, left);
             if self.limits.step_tiles == 1
                 && !sequence.sealed
-                && step.chunks.iter().any(|chunk| chunk.samples)
+                && plan.pieces.iter().any(|piece| piece.samples)
             {
                 (tokens, new_tiles) = (encoding_or_tokens(sequence, tokens), left.tiles);
             }
             if !tokens.is_empty() {
-                make_room(&mut self.pool, &mut sequence.branches[branch], &tokens, step)?;
+                make_room(&mut self.pool, &mut sequence.branches[branch], &tokens, plan)?;
                 left = Budget { tokens: left.tokens - tokens.len(), tiles: left.tiles - new_tiles };
-                let samples = tokens.end == sequence.branches[branch].tokens.len();
-                chunks.push(Chunk { sequence: index, branch, tokens, samples });
+                let samples = tokens.end == sequence.branches[branch].len();
+                pieces.push(Piece { of: index, branch, tokens, samples });
             }
         }
-        if let Some(Chunk { tokens, .. }) = chunks.first() {
+        if let Some(Piece { tokens, .. }) = pieces.first() {
             sequence.holds_tile =
                 sequence.prompt.tiles_in(&(tokens.end..tokens.end)).next().is_some();
-            step.shifts.extend((sequence.steered && computed == stem).then_some(index));
+            plan.shifts.extend((sequence.steered && computed == stem).then_some(index));
         }
         *budget = left;
-        step.chunks.extend(chunks);
+        plan.pieces.extend(pieces);
         Ok(())
     }
 
-    fn preempt_youngest(&mut self, step: &mut Step) {
-        let owner = self.running.len() - 1 - companions(self.running.iter().rev());
-        for mut sequence in self.running.drain(owner..).rev() {
-            release_blocks(&mut self.pool, &mut sequence);
+    fn preempt_youngest(&mut self, plan: &mut Plan) {
+        let mut group = self.running.pop().expect("one of them found no room");
+        for sequence in group.sequences.iter_mut().rev() {
+            release_blocks(&mut self.pool, sequence);
             (sequence.sealed, sequence.holds_tile) = (false, false);
-            sequence.preemptions += 1;
-            self.waiting.push_front(sequence);
         }
-        // The owner has had its turn, if it was a companion that found no room.
-        step.chunks.retain(|chunk| chunk.sequence < owner);
-        step.shifts.retain(|&sequence| sequence < owner);
+        group.preemptions += 1;
+        self.waiting.push_front(group);
+        // Its first lanes have had their turn, if it was a later one that found no room.
+        plan.pieces.retain(|piece| piece.of.group < self.running.len());
+        plan.shifts.retain(|shifted| shifted.group < self.running.len());
     }
-}
-
-fn companions<'a, T: 'a>(sequences: impl Iterator<Item = &'a Sequence<T>>) -> usize {
-    sequences.take_while(|sequence| sequence.is_companion).count()
-}
-
-fn take_cached_blocks<T>(pool: &mut BlockPool, sequence: &mut Sequence<T>) {
-    while sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
-        && let Some(block) = sequence.next_key().and_then(|key| pool.acquire(key))
-    {
-        let trunk = &mut sequence.branches[0];
-        let tokens = stem_block(&sequence.prompt, trunk.blocks.len());
-        trunk.blocks.push(block);
-        (trunk.computed, sequence.holds_tile) = (tokens.end, false);
-        if sequence.preemptions == 0 {
-            sequence.cached_tokens += tokens.len();
-        }
-    }
-}
-
-/// If it runs out of room, a second call takes up where it stopped.
-fn seal<T>(
-    pool: &mut BlockPool,
-    sequence: &mut Sequence<T>,
-    step: &mut Step,
-) -> Result<(), NoRoom> {
-    for index in (0..sequence.keys.len()).rev() {
-        if sequence.shifts(index) {
-            make_private(pool, &mut sequence.branches[0].blocks[index], step)?;
-        }
-    }
-    sequence.sealed = true;
-    Ok(())
-}
-
-/// Gives the trunk's shifted stem to branches that lost it to a preemption. Returns their number.
-fn share_stem<T>(pool: &mut BlockPool, sequence: &mut Sequence<T>) -> usize {
-    let [trunk, others @ ..] = &mut sequence.branches[..] else { unreachable!() };
-    for branch in others.iter_mut().filter(|branch| branch.blocks.is_empty()) {
-        branch.blocks = trunk.blocks[..sequence.keys.len()].to_vec();
-        branch.computed = sequence.prompt.stem_len();
-        pool.share(&branch.blocks);
-    }
-    sequence.branches.len()
 }
 
 /// The branch's next tokens that the budget allows, and how many tiles they need encoded.
-fn next_chunk<T>(sequence: &Sequence<T>, branch: usize, budget: Budget) -> (Range<usize>, usize) {
-    let Branch { tokens, computed: start, .. } = &sequence.branches[branch];
-    let goal = if sequence.sealed { tokens.len() } else { sequence.prompt.stem_len() };
+fn next_tokens(sequence: &Sequence, branch: usize, budget: Budget) -> (Range<usize>, usize) {
+    let own @ Branch { computed: start, .. } = &sequence.branches[branch];
+    let goal = if sequence.sealed { own.len() } else { sequence.prompt.stem_len() };
     let wanted = *start..goal.min(start.saturating_add(budget.tokens));
     let mut tiles = sequence.prompt.tiles_in(&wanted).skip(usize::from(sequence.holds_tile));
     let affordable = tiles.by_ref().take(budget.tiles).count();
@@ -339,43 +275,10 @@ fn next_chunk<T>(sequence: &Sequence<T>, branch: usize, budget: Budget) -> (Rang
 }
 
 /// Beside a running stream, a tile's encoding and its tokens take a step each, to shorten the pause.
-fn encoding_or_tokens<T>(sequence: &Sequence<T>, chunk: Range<usize>) -> Range<usize> {
+fn encoding_or_tokens(sequence: &Sequence, chunk: Range<usize>) -> Range<usize> {
     let next = sequence.prompt.tiles_in(&chunk).nth(sequence.holds_tile.into());
     match next {
         Some(tile) => chunk.start..chunk.end.min(tile.positions.start.max(chunk.start + 1)),
         None => chunk,
-    }
-}
-
-/// Gives the branch blocks of its own to write `tokens` to.
-fn make_room(
-    pool: &mut BlockPool,
-    branch: &mut Branch,
-    tokens: &Range<usize>,
-    step: &mut Step,
-) -> Result<(), NoRoom> {
-    if let Some(partly_filled) = branch.blocks.get_mut(tokens.start / BLOCK_TOKENS) {
-        make_private(pool, partly_filled, step)?;
-    }
-    let missing = tokens.end.div_ceil(BLOCK_TOKENS).saturating_sub(branch.blocks.len());
-    if missing > pool.available() {
-        return Err(NoRoom);
-    }
-    branch.blocks.extend((0..missing).flat_map(|_| pool.allocate()));
-    Ok(())
-}
-
-fn make_private(pool: &mut BlockPool, block: &mut BlockId, step: &mut Step) -> Result<(), NoRoom> {
-    let private = pool.make_private(*block).ok_or(NoRoom)?;
-    step.copies.extend((private != *block).then_some((*block, private)));
-    *block = private;
-    Ok(())
-}
-
-/// Last block first, so that a prefix outlives its continuation in the cache.
-fn release_blocks<T>(pool: &mut BlockPool, sequence: &mut Sequence<T>) {
-    for branch in &mut sequence.branches {
-        branch.blocks.drain(..).rev().for_each(|block| pool.release(block));
-        branch.computed = 0;
     }
 }

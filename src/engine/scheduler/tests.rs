@@ -25,7 +25,7 @@ struct Job {
     salted: bool,
     answer_len: usize,
     branches: usize,
-    /// It is the job before it, with a prompt of its own, and takes that one's tokens.
+    /// It is another lane of the job before it, with a prompt of its own.
     is_companion: bool,
     /// Its values differ from everyone else's.
     is_private: bool,
@@ -69,6 +69,12 @@ impl Job {
         }
         tokens.push(7);
         Prompt { tokens, tiles, stretch: 1 }
+    }
+
+    fn sequence(&self) -> Sequence {
+        let salt = self.salted.then_some("salt");
+        let sequence = Sequence::new(Arc::new(self.prompt()), self.strength.is_some(), salt);
+        Sequence { is_private: self.is_private, ..sequence }
     }
 
     /// The salt is part of the value, so that a hit across salts shows.
@@ -119,85 +125,89 @@ struct Outcome {
 
 struct Simulation<'a> {
     jobs: &'a [Job],
+    /// A group's state is the index of its first lane's job.
     scheduler: Scheduler<usize>,
     cache: Vec<u64>,
     /// For each job, the start of the tile that it has encoded and not used up.
     held_tiles: HashMap<usize, usize>,
+    /// For each job, the token that its branch awaits.
+    drawn: HashMap<usize, u32>,
     outcome: Outcome,
 }
 
 impl Simulation<'_> {
     fn assert_private(&self, block: BlockId) {
-        let branches = self.scheduler.running.iter().flat_map(|sequence| &sequence.branches);
+        let sequences = self.scheduler.running.iter().flat_map(|group| &group.sequences);
+        let branches = sequences.flat_map(|sequence| &sequence.branches);
         let holders = branches.filter(|branch| branch.blocks.contains(&block));
         assert_eq!(holders.count(), 1, "a block that is written to is shared");
     }
 
-    fn execute(&mut self, step: &Step) {
-        for &(from, to) in &step.copies {
+    fn execute(&mut self, plan: &Plan) {
+        let running = &self.scheduler.running;
+        let find = |SequenceIndex { group, lane }| {
+            (&running[group].sequences[lane], running[group].state + lane)
+        };
+        for &(from, to) in &plan.copies {
             let from = from as usize * BLOCK_TOKENS;
             self.cache.copy_within(from..from + BLOCK_TOKENS, to as usize * BLOCK_TOKENS);
         }
-        for &index in &step.shifts {
-            let Sequence { prompt, branches, state: job, .. } = &self.scheduler.running[index];
+        for &index in &plan.shifts {
+            let (Sequence { prompt, branches, .. }, job) = find(index);
             let blocks = &branches[0].blocks;
             self.outcome.shifts += 1;
             for position in shifted_positions(prompt) {
                 self.assert_private(blocks[position / BLOCK_TOKENS]);
                 let value = &mut self.cache[slot(blocks, position) as usize];
-                *value = hash((*value, self.jobs[*job].strength.unwrap()));
+                *value = hash((*value, self.jobs[job].strength.unwrap()));
             }
         }
         let mut tiles = 0;
-        for chunk in &step.chunks {
-            let Sequence { prompt, branches, state: job, .. } =
-                &self.scheduler.running[chunk.sequence];
-            let Branch { tokens, blocks, .. } = &branches[chunk.branch];
-            assert_eq!(chunk.samples, chunk.tokens.end == tokens.len());
-            for tile in prompt.tiles_in(&chunk.tokens) {
-                tiles += usize::from(self.held_tiles.remove(job) != Some(tile.positions.start));
-                if tile.positions.end > chunk.tokens.end {
-                    self.held_tiles.insert(*job, tile.positions.start);
+        for piece in &plan.pieces {
+            let (Sequence { prompt, branches, .. }, job) = find(piece.of);
+            let Branch { tokens, blocks, awaits_token, .. } = &branches[piece.branch];
+            let drawn = awaits_token.then(|| self.drawn[&job]);
+            let tokens = &Vec::from_iter(tokens.iter().copied().chain(drawn));
+            assert!(drawn.is_none() || piece.tokens == (tokens.len() - 1..tokens.len()));
+            assert_eq!(piece.samples, piece.tokens.end == tokens.len());
+            for tile in prompt.tiles_in(&piece.tokens) {
+                tiles += usize::from(self.held_tiles.remove(&job) != Some(tile.positions.start));
+                if tile.positions.end > piece.tokens.end {
+                    self.held_tiles.insert(job, tile.positions.start);
                 }
             }
-            let cached = (0..chunk.tokens.start).map(|at| self.cache[slot(blocks, at) as usize]);
+            let cached = (0..piece.tokens.start).map(|at| self.cache[slot(blocks, at) as usize]);
             let mut values: Vec<u64> = cached.collect();
-            for position in chunk.tokens.clone() {
+            for position in piece.tokens.clone() {
                 self.assert_private(blocks[position / BLOCK_TOKENS]);
-                values.push(self.jobs[*job].value(prompt, tokens, &values));
+                values.push(self.jobs[job].value(prompt, tokens, &values));
                 self.cache[slot(blocks, position) as usize] = values[position];
             }
-            if chunk.samples {
-                assert_eq!(values, self.jobs[*job].values_alone(prompt, tokens), "job {job}");
+            if piece.samples {
+                assert_eq!(values, self.jobs[job].values_alone(prompt, tokens), "job {job}");
             }
         }
-        let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let tokens: usize = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
         let limits = self.scheduler.limits;
         assert!(tokens <= limits.step_tokens && tiles <= limits.step_tiles);
-        assert!(
-            self.scheduler.running.iter().filter(|own| !own.is_companion).count()
-                <= limits.sequences
-        );
+        assert!(running.len() <= limits.sequences);
         self.outcome.tokens_computed += tokens;
         self.outcome.tiles_encoded += tiles;
     }
 
     fn step(&mut self, now: usize) {
         let jobs = self.jobs;
-        for (index, job) in jobs.iter().enumerate().filter(|(_, job)| job.arrives == now) {
-            let salt = job.salted.then_some("salt");
-            let sequence =
-                Sequence::new(Arc::new(job.prompt()), job.strength.is_some(), salt, index);
-            self.scheduler.add(Sequence {
-                is_companion: job.is_companion,
-                is_private: job.is_private,
-                ..sequence
-            });
+        let mut index = 0;
+        for lanes in jobs.chunk_by(|_, next| next.is_companion) {
+            if lanes[0].arrives == now {
+                self.scheduler.add(lanes.iter().map(Job::sequence).collect(), index);
+            }
+            index += lanes.len();
         }
         let has_left = |job: &Job| job.leaves.is_some_and(|wait| job.arrives + wait <= now);
         self.scheduler.remove(|job| has_left(&jobs[*job]) || self.outcome.answered.contains(job));
         let oldest = self.scheduler.running.iter().chain(&self.scheduler.waiting).next();
-        let Some(oldest) = oldest.map(|sequence| sequence.state) else {
+        let Some(oldest) = oldest.map(|group| group.id) else {
             return assert_eq!(
                 self.scheduler.pool.available(),
                 self.scheduler.limits.blocks,
@@ -205,41 +215,47 @@ impl Simulation<'_> {
             );
         };
 
-        let step = self.scheduler.schedule();
-        // Every sequence becomes the oldest in its turn, so none starves.
-        assert!(
-            self.scheduler.running[0].state == oldest
-                && self.scheduler.group(0).contains(&step.chunks[0].sequence)
-        );
-        self.execute(&step);
-        self.scheduler.complete(&step);
-        for owner in 0..self.scheduler.running.len() {
-            let members = self.scheduler.group(owner);
-            let lanes = &self.scheduler.running[members.clone()];
-            if lanes[0].is_companion || !lanes.iter().all(Sequence::is_caught_up) {
-                continue;
+        let plan = self.scheduler.schedule();
+        // Every group becomes the oldest in its turn, so none starves.
+        assert!(self.scheduler.running[0].id == oldest && plan.pieces[0].of.group == 0);
+        self.execute(&plan);
+        self.scheduler.complete(&plan);
+        for group in self.scheduler.started() {
+            if let Some(token) = self.drawn.remove(&group.state) {
+                group.sequences[0].branches[0].push(token);
             }
+        }
+        (0..self.scheduler.running.len()).for_each(|group| self.pick_tokens(group));
+    }
+
+    fn pick_tokens(&mut self, group: usize) {
+        let Group { sequences, state: index, preemptions, .. } = &mut self.scheduler.running[group];
+        if !sequences.iter().all(Sequence::is_caught_up) {
+            return;
+        }
+        let is_alone = sequences.len() == 1;
+        let Sequence { prompt, branches, .. } = &mut sequences[0];
+        let (job, length) = (&self.jobs[*index], branches[0].len() + 1 - prompt.tokens.len());
+        let back = job.rewinds_to.filter(|&kept| kept < length && 2 * length > job.answer_len);
+        if length == job.answer_len {
+            self.outcome.answered.insert(*index);
+            self.outcome.preemptions += *preemptions;
+        } else if let Some(kept) = back
+            && self.outcome.rewound.insert(*index)
+        {
+            let answer = |own: &Branch| own.tokens[prompt.tokens.len()..][..kept].to_vec();
+            let answers = Vec::from_iter(branches.iter().rev().map(answer));
+            self.scheduler.rewind(group, &answers);
+        } else {
             let last =
                 |branch: &Branch| self.cache[slot(&branch.blocks, branch.computed - 1) as usize];
-            let Sequence { prompt, branches, state: index, preemptions, .. } = &lanes[0];
-            let (job, length) = (&jobs[*index], branches[0].tokens.len() + 1 - prompt.tokens.len());
-            let back = job.rewinds_to.filter(|&kept| kept < length && 2 * length > job.answer_len);
-            if length == job.answer_len {
-                self.outcome.answered.insert(*index);
-                self.outcome.preemptions += preemptions;
-            } else if let Some(kept) = back
-                && self.outcome.rewound.insert(*index)
-            {
-                let answers = Vec::from_iter(
-                    branches
-                        .iter()
-                        .rev()
-                        .map(|own| own.tokens[prompt.tokens.len()..][..kept].to_vec()),
-                );
-                members.for_each(|member| self.scheduler.rewind(member, &answers));
+            let next = job.pick(&Vec::from_iter(branches.iter().map(last)));
+            // Half of those that can do so get their token only after the next step is planned.
+            if is_alone && job.branches == 1 && index.is_multiple_of(2) {
+                branches[0].awaits_token = true;
+                self.drawn.insert(*index, next[0].1);
             } else {
-                let next = job.pick(&Vec::from_iter(branches.iter().map(last)));
-                members.for_each(|member| self.scheduler.grow(member, &next));
+                self.scheduler.grow(group, &next);
             }
         }
     }
@@ -252,6 +268,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
         scheduler: Scheduler::new(limits),
         cache: vec![0; limits.blocks * BLOCK_TOKENS],
         held_tiles: HashMap::new(),
+        drawn: HashMap::new(),
         outcome: Outcome::default(),
     };
     let last_arrival = jobs.iter().map(|job| job.arrives).max().unwrap();
@@ -355,14 +372,14 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
     let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
     let mut lengths = Vec::new();
     for (parts, steps) in [(&[(3, 0, false)][..], 2), (&PHOTO, 5)] {
-        scheduler.add(Sequence::new(Job::new(parts, None, 0).prompt().into(), false, None, ()));
+        scheduler.add(vec![Job::new(parts, Some(1), 0).sequence()], ());
         for _ in 0..steps {
-            let step = scheduler.schedule();
-            scheduler.complete(&step);
-            if step.chunks[0].samples {
-                scheduler.grow(0, &[(0, 0)]);
+            let plan = scheduler.schedule();
+            scheduler.complete(&plan);
+            if plan.pieces[0].samples {
+                scheduler.grow(0, &[(0, 7)]);
             }
-            lengths.extend(step.chunks.get(1).map(|chunk| chunk.tokens.len()));
+            lengths.extend(plan.pieces.get(1).map(|piece| piece.tokens.len()));
         }
     }
     assert_eq!(lengths, [5, 1, 63, 1, 72]);

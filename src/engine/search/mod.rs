@@ -3,11 +3,13 @@
 mod beams;
 mod sampled;
 
+use std::sync::Arc;
+
 use super::draft::Token;
-use super::{Output, Request};
+use super::{Method, Output, Request};
 use crate::prompt::Vocabulary;
 pub use beams::{BeamSearch, Beams};
-use sampled::Sampled;
+pub use sampled::Sampled;
 
 /// Grows one sequence.
 pub trait Search: Send {
@@ -18,11 +20,6 @@ pub trait Search: Send {
         vocabulary: &Vocabulary,
         outputs: Vec<Output>,
     ) -> Progress;
-
-    /// Itself, if from now on a plain draw gives each token, so that logits can stay on the device.
-    fn as_plain(&mut self, _: &Request) -> Option<&mut Sampled> {
-        None
-    }
 }
 
 pub enum Next {
@@ -39,15 +36,27 @@ pub struct Progress {
     pub settled: Vec<(usize, Token)>,
 }
 
-/// One for each sequence that the request needs.
-pub fn start(request: &Request) -> Vec<Box<dyn Search>> {
+/// How one answer gets its next tokens.
+pub enum Picker {
+    /// A draw gives each token, so its logits stay on the device.
+    Draws(Box<Sampled>),
+    /// The host reads the logits of every lane and branch.
+    Searches(Box<dyn Search>, Option<Arc<dyn Method>>),
+    Over,
+}
+
+/// One for each group of sequences that the request needs.
+pub fn start(request: &Request) -> Vec<Picker> {
+    let searches = |search| Picker::Searches(search, request.method.clone());
     if let Some(own) = request.method.as_ref().and_then(|method| method.search(request)) {
-        return vec![own];
+        return vec![searches(own)];
     }
-    match request.beams {
-        Some(beams) => vec![Box::new(BeamSearch::new(request, beams))],
-        None => (0..request.choices)
-            .map(|choice| Box::new(Sampled::new(request, choice)) as _)
-            .collect(),
+    if let Some(beams) = request.beams {
+        return vec![searches(Box::new(BeamSearch::new(request, beams)))];
     }
+    let picker = |choice| {
+        let sampled = Box::new(Sampled::new(request, choice));
+        if request.method.is_some() { searches(sampled) } else { Picker::Draws(sampled) }
+    };
+    (0..request.choices).map(picker).collect()
 }

@@ -52,8 +52,4 @@ impl Search for Sampled {
         let pick = self.draw(request, 0).pick(outputs.swap_remove(0).logits);
         self.accept(request, vocabulary, pick)
     }
-
-    fn as_plain(&mut self, request: &Request) -> Option<&mut Sampled> {
-        request.method.is_none().then_some(self)
-    }
 }

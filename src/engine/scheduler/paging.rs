@@ -1,0 +1,125 @@
+//! How one sequence takes, shares and gives back its blocks.
+
+use std::ops::Range;
+
+use super::Plan;
+use crate::engine::blocks::BlockPool;
+use crate::engine::sequence::{Branch, Sequence, stem_block};
+use crate::kernels::{BLOCK_TOKENS, BlockId};
+
+pub struct NoRoom;
+
+/// Beyond those that it holds, for the tokens that it has.
+pub fn blocks_needed(pool: &BlockPool, sequence: &Sequence) -> usize {
+    // Sealing may have to copy any block that is shared.
+    let settled = |&&id: &&BlockId| sequence.sealed || !pool.is_shared(id);
+    let needed = |(index, branch): (usize, &Branch)| {
+        let from_trunk = if index == 0 { 0 } else { sequence.prompt.stem_len() / BLOCK_TOKENS };
+        branch.len().div_ceil(BLOCK_TOKENS)
+            - branch.blocks.iter().filter(settled).count().max(from_trunk)
+    };
+    sequence.branches.iter().enumerate().map(needed).sum()
+}
+
+pub fn grow(pool: &mut BlockPool, sequence: &mut Sequence, next: &[(usize, u32)]) {
+    if let ([branch], [(_, token)]) = (&mut sequence.branches[..], next) {
+        return branch.push(*token);
+    }
+    let child = |&(parent, token): &(usize, u32)| {
+        let mut child = sequence.branches[parent].clone();
+        pool.share(&child.blocks);
+        child.push(token);
+        child
+    };
+    let children = next.iter().map(child).collect();
+    release_blocks(pool, sequence);
+    sequence.branches = children;
+}
+
+/// Each new branch keeps what it has in common with an old one, and computes at least its last token.
+pub fn rewind(pool: &mut BlockPool, sequence: &mut Sequence, answers: &[Vec<u32>]) {
+    let branch = |answer: &Vec<u32>| {
+        let tokens = [&sequence.prompt.tokens[..], answer].concat();
+        let common = |old: &Branch| {
+            old.tokens.iter().zip(&tokens[..tokens.len() - 1]).take_while(|(a, b)| a == b).count()
+        };
+        let nearest =
+            sequence.branches.iter().max_by_key(|old| common(old)).expect("it has a branch");
+        let computed = common(nearest);
+        let blocks = nearest.blocks[..computed.div_ceil(BLOCK_TOKENS)].to_vec();
+        pool.share(&blocks);
+        Branch { computed, blocks, ..Branch::new(tokens) }
+    };
+    let branches = answers.iter().map(branch).collect();
+    release_blocks(pool, sequence);
+    sequence.branches = branches;
+}
+
+/// Returns how many tokens it need not compute.
+pub fn take_cached_blocks(pool: &mut BlockPool, sequence: &mut Sequence) -> usize {
+    let before = sequence.trunk().computed;
+    while sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
+        && let Some(block) = sequence.next_key().and_then(|key| pool.acquire(key))
+    {
+        let trunk = &mut sequence.branches[0];
+        let tokens = stem_block(&sequence.prompt, trunk.blocks.len());
+        trunk.blocks.push(block);
+        (trunk.computed, sequence.holds_tile) = (tokens.end, false);
+    }
+    sequence.trunk().computed - before
+}
+
+/// If it runs out of room, a second call takes up where it stopped.
+pub fn seal(pool: &mut BlockPool, sequence: &mut Sequence, plan: &mut Plan) -> Result<(), NoRoom> {
+    for index in (0..sequence.keys.len()).rev() {
+        if sequence.shifts(index) {
+            make_private(pool, &mut sequence.branches[0].blocks[index], plan)?;
+        }
+    }
+    sequence.sealed = true;
+    Ok(())
+}
+
+/// Gives the trunk's shifted stem to branches that lost it to a preemption. Returns their number.
+pub fn share_stem(pool: &mut BlockPool, sequence: &mut Sequence) -> usize {
+    let [trunk, others @ ..] = &mut sequence.branches[..] else { unreachable!() };
+    for branch in others.iter_mut().filter(|branch| branch.blocks.is_empty()) {
+        branch.blocks = trunk.blocks[..sequence.keys.len()].to_vec();
+        branch.computed = sequence.prompt.stem_len();
+        pool.share(&branch.blocks);
+    }
+    sequence.branches.len()
+}
+
+/// Gives the branch blocks of its own to write `tokens` to.
+pub fn make_room(
+    pool: &mut BlockPool,
+    branch: &mut Branch,
+    tokens: &Range<usize>,
+    plan: &mut Plan,
+) -> Result<(), NoRoom> {
+    if let Some(partly_filled) = branch.blocks.get_mut(tokens.start / BLOCK_TOKENS) {
+        make_private(pool, partly_filled, plan)?;
+    }
+    let missing = tokens.end.div_ceil(BLOCK_TOKENS).saturating_sub(branch.blocks.len());
+    if missing > pool.available() {
+        return Err(NoRoom);
+    }
+    branch.blocks.extend((0..missing).flat_map(|_| pool.allocate()));
+    Ok(())
+}
+
+fn make_private(pool: &mut BlockPool, block: &mut BlockId, plan: &mut Plan) -> Result<(), NoRoom> {
+    let private = pool.make_private(*block).ok_or(NoRoom)?;
+    plan.copies.extend((private != *block).then_some((*block, private)));
+    *block = private;
+    Ok(())
+}
+
+/// Last block first, so that a prefix outlives its continuation in the cache.
+pub fn release_blocks(pool: &mut BlockPool, sequence: &mut Sequence) {
+    for branch in &mut sequence.branches {
+        branch.blocks.drain(..).rev().for_each(|block| pool.release(block));
+        branch.computed = 0;
+    }
+}

@@ -1,0 +1,65 @@
+//! A step as plain data, and what comes of it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::Drawer;
+use crate::kernels::BlockId;
+use crate::model::{Hook, Notes, TowerHook};
+use crate::prompt::Prompt;
+use crate::steering::Shift;
+
+/// Work to be done in the order of these fields.
+pub struct Step<'a> {
+    /// From one block to another, in order.
+    pub copies: &'a [(BlockId, BlockId)],
+    pub shifts: Vec<ShiftedStem<'a>>,
+    /// At least one.
+    pub chunks: Vec<Chunk<'a>>,
+}
+
+pub struct ShiftedStem<'a> {
+    pub shift: &'a Shift,
+    pub prompt: &'a Prompt,
+    pub blocks: &'a [BlockId],
+}
+
+/// Neighbouring tokens of a prompt and its answer. All before them are in `blocks`.
+pub struct Chunk<'a> {
+    pub prompt: &'a Prompt,
+    pub blocks: &'a [BlockId],
+    pub positions: Range<usize>,
+    pub tokens: Tokens<'a>,
+    /// Those of its last token.
+    pub wants_logits: bool,
+    pub hook: Option<&'a Arc<dyn Hook>>,
+    /// None, or one for each of the prompt's tiles.
+    pub tower_hooks: &'a [Arc<dyn TowerHook>],
+    pub cache_salt: &'a str,
+    /// From the outcome of the chunk before it.
+    pub held_tile: Option<&'a HeldTile>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Tokens<'a> {
+    Known(&'a [u32]),
+    /// One token, from the draws that have not been collected.
+    DrawnBy(Drawer),
+}
+
+/// The encoding of a tile that a chunk ended in, so that the next need not encode it again.
+pub struct HeldTile {
+    pub(super) first_position: usize,
+    pub(super) encoded: Tensor,
+}
+
+/// What one chunk leaves.
+#[derive(Default)]
+pub struct Outcome {
+    /// Of the step's logits, if it wanted any.
+    pub row: Option<usize>,
+    pub notes: Notes,
+    pub held_tile: Option<HeldTile>,
+}
