@@ -27,6 +27,8 @@ pub struct Sequence {
     /// One for each block of the stem, the partly filled last one included.
     pub keys: Vec<BlockKey>,
     pub steered: bool,
+    /// Whether the last prompt token must wait for a later step than the stem's, as after a shift.
+    pub pauses_after_stem: bool,
     /// It neither reads the prefix cache nor adds to it.
     pub is_private: bool,
     pub sealed: bool,
@@ -68,6 +70,7 @@ impl Sequence {
         Self {
             branches: vec![Branch::new(prompt.tokens.clone())],
             keys: block_keys(&prompt, cache_salt.unwrap_or_default()),
+            pauses_after_stem: steered,
             is_private: false,
             sealed: false,
             holds_tile: false,
@@ -84,6 +87,15 @@ impl Sequence {
     /// Whether every branch has its logits, so that the next tokens can be picked.
     pub fn is_caught_up(&self) -> bool {
         self.branches.iter().all(|branch| branch.computed == branch.len())
+    }
+
+    /// Where the stretch of a branch that can be computed without a pause ends.
+    pub fn goal(&self, branch: usize) -> usize {
+        let length = self.branches[branch].len();
+        // An answer stays out of the stem's steps, since their blocks are published.
+        let has_answer = length > self.prompt.tokens.len();
+        let must_pause = !self.sealed && (self.pauses_after_stem || has_answer);
+        if must_pause { self.prompt.stem_len() } else { length }
     }
 
     /// The key of the stem block that is to be computed next, if that may be shared.

@@ -46,6 +46,8 @@ pub fn start_lanes(
         let steered = lane.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
         let sequence = Sequence {
             is_private: lane.is_private(),
+            // A hook is given whole chunks, and may not be meant to see the stem.
+            pauses_after_stem: steered || lane.decoder.is_some(),
             ..Sequence::new(lane.prompt.clone(), steered, request.cache_salt.as_deref())
         };
         (sequence, LaneState { lane, held_tile: None, outputs: Vec::new() })

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::blocks::BlockPool;
-use super::sequence::{Branch, Group, Sequence, stem_block};
+use super::sequence::{Group, Sequence, stem_block};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::Prompt;
@@ -142,7 +142,10 @@ impl<T> Scheduler<T> {
             if sequence.sealed || sequence.is_private {
                 continue;
             }
-            for block in tokens.start / BLOCK_TOKENS..tokens.end.div_ceil(BLOCK_TOKENS) {
+            // The last prompt token may lie in the stem's last block. Its key leaves that token out,
+            // and whoever takes the block computes it again in a copy.
+            let blocks_end = tokens.end.div_ceil(BLOCK_TOKENS).min(sequence.keys.len());
+            for block in tokens.start / BLOCK_TOKENS..blocks_end {
                 if stem_block(&sequence.prompt, block).end <= tokens.end {
                     self.pool.publish(sequence.trunk().blocks[block], sequence.keys[block]);
                 }
@@ -217,7 +220,7 @@ impl<T> Scheduler<T> {
         }
         let sequence = &mut self.running[index.group].sequences[index.lane];
         let (computed, stem) = (sequence.trunk().computed, sequence.prompt.stem_len());
-        if computed == stem && !sequence.sealed {
+        if computed >= stem && !sequence.sealed {
             seal(&mut self.pool, sequence, plan)?;
         }
         let active = if computed > stem { share_stem(&mut self.pool, sequence) } else { 1 };
@@ -265,13 +268,12 @@ impl<T> Scheduler<T> {
 
 /// The branch's next tokens that the budget allows, and how many tiles they need encoded.
 fn next_tokens(sequence: &Sequence, branch: usize, budget: Budget) -> (Range<usize>, usize) {
-    let own @ Branch { computed: start, .. } = &sequence.branches[branch];
-    let goal = if sequence.sealed { own.len() } else { sequence.prompt.stem_len() };
-    let wanted = *start..goal.min(start.saturating_add(budget.tokens));
+    let start = sequence.branches[branch].computed;
+    let wanted = start..sequence.goal(branch).min(start.saturating_add(budget.tokens));
     let mut tiles = sequence.prompt.tiles_in(&wanted).skip(usize::from(sequence.holds_tile));
     let affordable = tiles.by_ref().take(budget.tiles).count();
-    let end = tiles.next().map_or(wanted.end, |tile| tile.positions.start.max(*start));
-    (*start..end, affordable)
+    let end = tiles.next().map_or(wanted.end, |tile| tile.positions.start.max(start));
+    (start..end, affordable)
 }
 
 /// Beside a running stream, a tile's encoding and its tokens take a step each, to shorten the pause.

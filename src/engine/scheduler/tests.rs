@@ -12,6 +12,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::*;
+use crate::engine::sequence::Branch;
 use crate::kernels::slot;
 use crate::prompt::{Prompt, Tile};
 
@@ -383,6 +384,16 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
         }
     }
     assert_eq!(lengths, [5, 1, 63, 1, 72]);
+}
+
+#[test]
+fn only_a_shift_keeps_the_last_prompt_token_out_of_the_stems_step() {
+    for (strength, tokens, samples) in [(None, 0..STEM + 1, true), (Some(1), 0..STEM, false)] {
+        let mut scheduler = Scheduler::new(Limits { step_tokens: 256, step_tiles: 2, ..ROOMY });
+        scheduler.add(vec![Job::new(&PHOTO, strength, 0).sequence()], ());
+        let piece = scheduler.schedule().pieces.remove(0);
+        assert_eq!((piece.tokens, piece.samples), (tokens, samples));
+    }
 }
 
 #[test]
