@@ -83,7 +83,7 @@ pub struct Load {
     pub running: usize,
     /// The share of the blocks that sequences hold.
     pub cache_usage: f64,
-    /// Passes of the tower since the start.
+    /// Since the start.
     pub tiles_encoded: u64,
 }
 

@@ -51,7 +51,7 @@ impl Executor {
         })
     }
 
-    /// Passes of the tower since the start.
+    /// Since the start.
     pub fn tiles_encoded(&self) -> u64 {
         self.tiles.encoded
     }

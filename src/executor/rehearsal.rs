@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 use image::RgbImage;
 
 use super::Limits;
+use super::tiles::Tiles;
 use crate::kernels::{
     Adjustments, BLOCK_TOKENS, BlockId, Draw, Filters, KvCache, Operation, Segment, check,
 };
@@ -39,7 +40,7 @@ fn replay_error(model: &Model, cache: &mut dyn KvCache, rows: usize) -> Result<f
     Ok(worst)
 }
 
-/// Runs the step that takes the most memory: the largest tile, and tokens at the ends of contexts.
+/// Runs the step that takes the most memory: the largest tiles, and tokens at the ends of contexts.
 /// Every token has logits, as it may when many beams run. Returns the cache that it used, with its
 /// largest graph.
 pub fn rehearse_largest_step(
@@ -49,7 +50,9 @@ pub fn rehearse_largest_step(
     context_length: usize,
 ) -> Result<Box<dyn KvCache>> {
     let mut cache = model.kv_cache(1)?;
-    let _encoded = model.encode(tile, &())?;
+    // Each of a step's tiles has at least one of its tokens.
+    let tiles = vec![tile; limits.step_tiles.min(limits.step_tokens)];
+    let _encoded = Tiles::new(0).run_tower(model, &tiles, &())?;
     // Nobody reads the results, so one block can stand for all.
     let blocks = vec![0; context_length.div_ceil(BLOCK_TOKENS)];
     let rows = limits.step_tokens;

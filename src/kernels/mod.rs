@@ -33,6 +33,9 @@ pub const BLOCK_TOKENS: usize = 32;
 
 pub type BlockId = u32;
 
+/// For red, green and blue, the number that each value of a byte stands for.
+pub type Levels = [[f32; 256]; 3];
+
 /// One device's implementation of every operation. Each is made for its shape while a model
 /// loads, which is when [`check`] tries it. Activations are `[rows, width]` tensors.
 pub trait Kernels: Send + Sync {
@@ -59,6 +62,13 @@ pub trait Kernels: Send + Sync {
     fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
         let host = moved(tensor, &Device::Cpu)?;
         Ok(Box::new(|| Ok(host)))
+    }
+
+    /// Replaces each byte of RGB pixels by its level. The result is f32 `[pixels, 3]`, on the device.
+    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
+        let look_up = |pixel: &[u8; 3]| [0, 1, 2].map(|c| levels[c][usize::from(pixel[c])]);
+        let values = Vec::from_iter(pixels.as_chunks().0.iter().map(look_up));
+        self.upload(&Tensor::from_vec(values.into_flattened(), ((), 3), &Device::Cpu)?)
     }
 
     /// Takes weights from host memory, in any float type, into the form that multiplies fastest.
@@ -182,7 +192,19 @@ pub trait WindowAttention: Send + Sync {
         windows: &[usize],
         rotation: Option<&Rotation>,
     ) -> Result<Tensor>;
+
+    /// `forward` for many layers, so that a GPU is sent the windows and the rotation once.
+    fn over<'a>(
+        &'a self,
+        windows: &'a [usize],
+        rotation: Option<&'a Rotation>,
+    ) -> Result<Box<Attend<'a>>> {
+        Ok(Box::new(move |qkv| self.forward(qkv, windows, rotation)))
+    }
 }
+
+/// From queries, keys and values to what attention makes of them.
+pub type Attend<'a> = dyn Fn(&Tensor) -> Result<Tensor> + 'a;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheShape {

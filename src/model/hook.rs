@@ -29,7 +29,7 @@ pub trait Hook: Send + Sync {
 
 /// Sees one tile. A plain tower has the hook `()`.
 pub trait TowerHook: Send + Sync {
-    /// Normalised pixels in host memory, with a row for each patch, and channels last.
+    /// Normalised pixels on the device, with a row for each patch, and channels last.
     fn patches(&self, patches: Tensor) -> Result<Tensor> {
         Ok(patches)
     }

@@ -19,7 +19,7 @@ use candle_core::{Device, Result, Tensor};
 use image::RgbImage;
 
 use crate::kernels::{BLOCK_TOKENS, BlockId, CacheShape, Kernels, KvCache, Sampler, Segment};
-use crate::prompt::{Position, Prompt, Prompter};
+use crate::prompt::{Position, Prompt, Prompter, Tile};
 use decoder::Decoder;
 use families::Family;
 pub use files::Archive;
@@ -68,8 +68,13 @@ pub type TowerShape = (usize, usize, usize);
 
 /// A vision tower with its connector.
 trait ImageEncoder: Send + Sync {
-    /// One row of decoder input for each of the tile's tokens.
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> Result<Tensor>;
+    /// For each tile, one row of decoder input for each of its tokens.
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> Result<Vec<Tensor>>;
 
     fn shape(&self) -> TowerShape;
 }
@@ -157,12 +162,14 @@ impl Model {
         self.kernels.sampler(self.decoder.vocab_size)
     }
 
-    pub fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> Result<Tensor> {
-        self.encoder.encode(tile, hook)
+    /// The tiles go through the tower together. A hook other than `()` takes one tile alone.
+    pub fn encode(&self, tiles: &[&RgbImage], hook: &dyn TowerHook) -> Result<Vec<Tensor>> {
+        self.encoder.encode(tiles, &*self.kernels, hook)
     }
 
     pub fn encode_all(&self, prompt: &Prompt) -> Result<Vec<Tensor>> {
-        prompt.tiles.iter().map(|tile| self.encode(&tile.pixels, &())).collect()
+        let encode = |tile: &Tile| Ok(self.encode(&[&tile.pixels], &())?.remove(0));
+        prompt.tiles.iter().map(encode).collect()
     }
 
     /// In one pass, for work that needs no scheduler. `tiles` are the prompt's own, encoded.

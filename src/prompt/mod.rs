@@ -83,7 +83,7 @@ pub struct Position {
     pub stretch: u32,
 }
 
-/// What the vision tower reads in one pass.
+/// A picture, or a part of one, that the vision tower reads as a whole.
 pub struct Tile {
     /// The tokens whose embeddings it replaces.
     pub positions: Range<usize>,

@@ -86,7 +86,7 @@ impl Extractor<'_> {
     fn image_difference(&self, tile: &RgbImage, rng: &mut impl Rng) -> Result<Tensor> {
         let states = |masked: f64, seed: u64| {
             let watch = Watch { masked, seed, states: Mutex::default() };
-            self.model.encode(tile, &watch)?;
+            self.model.encode(&[tile], &watch)?;
             let states =
                 Tensor::stack(&watch.states.lock().expect("nothing panics while it is held"), 0)?;
             if self.model.identity.tower.1 == 1 { states.mean_keepdim(1) } else { Ok(states) }
@@ -136,7 +136,7 @@ impl TowerHook for Watch {
         }
         Tensor::cat(&[pixels, mean], 0)?
             .contiguous()?
-            .index_select(&Tensor::new(sources, &Device::Cpu)?, 0)?
+            .index_select(&Tensor::new(sources, patches.device())?, 0)?
             .flatten_from(1)
     }
 

@@ -12,7 +12,7 @@ use super::sampling::sampling;
 use super::{Outcome, layers};
 use crate::kernels::devices::portable_beside;
 use crate::kernels::{
-    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, Precision,
+    CacheShape, Kernels, KvCache, Levels, Linear, Norm, NormWeights, Operation, Pending, Precision,
     Projection, Sampler, WindowAttention,
 };
 
@@ -88,6 +88,10 @@ impl Kernels for Guard {
 
     fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
         self.tuned.download(tensor)
+    }
+
+    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
+        self.tuned.look_up(pixels, levels)
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

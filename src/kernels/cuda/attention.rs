@@ -8,7 +8,7 @@ use super::gpu::Gpu;
 use super::launch::{Attend, Merge, NULL, Rotate};
 use super::plan::{self, Layout};
 use crate::kernels::portable::cache::gather;
-use crate::kernels::{Part, Pass, Rotation, WindowAttention};
+use crate::kernels::{self, Part, Pass, Rotation, WindowAttention};
 
 #[derive(Clone, Copy)]
 pub struct Heads {
@@ -130,48 +130,76 @@ impl WindowAttention for Windows {
         windows: &[usize],
         rotation: Option<&Rotation>,
     ) -> Result<Tensor> {
-        let (gpu, heads, qkv, rows) =
-            (&self.gpu, self.heads, qkv.contiguous()?, windows.iter().sum());
-        let (source, width) =
-            (gpu.matrix(&qkv, rows, heads.qkv_width())?, heads.queries * heads.head_dim);
-        let rotated = rotation.map(|rotation| self.rotate(source, rows, rotation)).transpose()?;
+        self.over(windows, rotation)?(qkv)
+    }
+
+    fn over<'a>(
+        &'a self,
+        windows: &'a [usize],
+        rotation: Option<&'a Rotation>,
+    ) -> Result<Box<kernels::Attend<'a>>> {
+        let rows = windows.iter().sum();
+        if rotation.is_some_and(|own| own.cos.len() * 2 != rows * self.heads.head_dim) {
+            bail!("the rotation does not fit {rows} rows");
+        }
+        let upload = |own: &Rotation| Ok([self.gpu.upload(&own.cos)?, self.gpu.upload(&own.sin)?]);
+        let tasks = plan::window_tasks(windows);
+        let plan = WindowPlan {
+            rows,
+            task_count: tasks.len(),
+            tasks: self.gpu.upload(&tasks)?,
+            rotation: rotation.map::<Result<_>, _>(upload).transpose()?,
+        };
+        Ok(Box::new(move |qkv| self.attend(&qkv.contiguous()?, &plan)))
+    }
+}
+
+/// What a tower's layers share, on the device.
+struct WindowPlan {
+    rows: usize,
+    task_count: usize,
+    tasks: Tensor,
+    /// Cosines and sines.
+    rotation: Option<[Tensor; 2]>,
+}
+
+impl Windows {
+    fn attend(&self, qkv: &Tensor, plan: &WindowPlan) -> Result<Tensor> {
+        let (gpu, heads, rows) = (&self.gpu, self.heads, plan.rows);
+        let source = gpu.matrix(qkv, rows, heads.qkv_width())?;
+        let width = heads.queries * heads.head_dim;
+        let rotate = |rotation| self.rotate(source, rows, rotation);
+        let rotated = plan.rotation.as_ref().map(rotate).transpose()?;
         // In elements: from one row to the next, and from queries to keys to values.
         let (first, stride, gap) = match &rotated {
             Some(rotated) => (gpu.address(rotated)?, width, rows * width),
             None => (source, 3 * width, width),
         };
-        let tasks = plan::window_tasks(windows);
-        let (uploaded, out) = (gpu.upload(&tasks)?, gpu.output((rows, width), gpu.dtype)?);
+        let out = gpu.output((rows, width), gpu.dtype)?;
         let attend = Attend {
             queries: first,
             keys: first + 2 * gap as u64,
             values: first + 4 * gap as u64,
-            tasks: gpu.address(&uploaded)?,
+            tasks: gpu.address(&plan.tasks)?,
             out: gpu.address(&out)?,
             query_stride: stride as u32,
             key_stride: stride as u32,
             ..heads.attend(rows)
         };
         // SAFETY: the windows add up to the tensors' rows.
-        unsafe { gpu.run(attend.over(tasks.len(), heads.keys, 1)?)? };
+        unsafe { gpu.run(attend.over(plan.task_count, heads.keys, 1)?)? };
         Ok(out)
     }
-}
 
-impl Windows {
     /// All queries, all keys, then all values.
-    fn rotate(&self, qkv: u64, rows: usize, Rotation { cos, sin }: &Rotation) -> Result<Tensor> {
+    fn rotate(&self, qkv: u64, rows: usize, [cos, sin]: &[Tensor; 2]) -> Result<Tensor> {
         let (gpu, heads) = (&self.gpu, self.heads);
-        if cos.len() * 2 != rows * heads.head_dim {
-            bail!("the rotation does not fit {rows} rows");
-        }
         let rotated = gpu.output((3, rows, heads.queries * heads.head_dim), gpu.dtype)?;
-        let (cos, sin, part) =
-            (gpu.upload(cos)?, gpu.upload(sin)?, |index| gpu.address(&rotated.get(index)?));
+        let part = |index| gpu.address(&rotated.get(index)?);
         let rotate = Rotate {
             qkv,
-            cos: gpu.address(&cos)?,
-            sin: gpu.address(&sin)?,
+            cos: gpu.address(cos)?,
+            sin: gpu.address(sin)?,
             queries: part(0)?,
             keys: part(1)?,
             values: part(2)?,

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{
-    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Pending, Projection, Sampler,
+    CacheShape, Kernels, KvCache, Levels, Linear, Norm, NormWeights, Pending, Projection, Sampler,
     WindowAttention,
 };
 use gpu::{Driver, Gpu};
@@ -59,6 +59,15 @@ impl Kernels for Cuda {
 
     fn download(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
         self.0.download(tensor)
+    }
+
+    /// The bytes go up as they are, so the host does no arithmetic and sends a quarter as much.
+    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
+        let bytes = self.upload(&Tensor::from_slice(pixels, ((), 3), &Device::Cpu)?)?;
+        let table = self.upload(&Tensor::new(levels.as_flattened(), &Device::Cpu)?)?;
+        let channel_starts = self.0.upload(&[0u32, 256, 512])?;
+        let indices = bytes.to_dtype(DType::U32)?.broadcast_add(&channel_starts)?;
+        table.index_select(&indices.flatten_all()?, 0)?.reshape(bytes.shape())
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Family;
-use crate::kernels::{Activation, Linear};
+use crate::kernels::{Activation, Kernels, Linear};
 use crate::model::decoder::{self, Decoder};
 use crate::model::files::{Renames, Weights};
 use crate::model::layers::linear;
@@ -223,24 +223,40 @@ impl ImageEncoder for Hybrid {
         self.tower.shape()
     }
 
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> candle_core::Result<Tensor> {
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> candle_core::Result<Vec<Tensor>> {
+        let small = tiles.iter().map(|tile| self.shrunk(tile, kernels));
+        let meanings =
+            self.tower.forward(&small.collect::<candle_core::Result<Vec<_>>>()?, hook)?;
+        // One tile has enough rows for SAM to fill a GPU.
+        let finish = |(large, meaning): (&Tensor, &Tensor)| {
+            let detail = self.halves[0].forward(&self.sam.forward(large, hook)?, None)?;
+            let meaning = self.halves[1].forward(meaning, None)?;
+            self.output.forward(&Tensor::cat(&[detail, meaning], 1)?, None)
+        };
+        self.sam_statistics.normalize(tiles, kernels)?.iter().zip(&meanings).map(finish).collect()
+    }
+}
+
+impl Hybrid {
+    /// The normalised picture that SigLIP reads.
+    fn shrunk(&self, tile: &RgbImage, kernels: &dyn Kernels) -> candle_core::Result<Tensor> {
         let (large, small) = (self.sam.side, self.small_side);
-        let pixels = match self.shrink {
-            Some(resampling) => self.statistics.normalize(&resize(
-                tile,
-                (small as u32, small as u32),
-                resampling,
-            ))?,
+        let normalize = |picture: &RgbImage| {
+            self.statistics.normalize(&[picture], kernels).map(|mut one| one.remove(0))
+        };
+        match self.shrink {
+            Some(resampling) => normalize(&resize(tile, (small as u32, small as u32), resampling)),
             None => interpolate(
-                &self.statistics.normalize(tile)?,
+                &normalize(tile)?,
                 (large, large),
                 (small, small),
                 Filter::BilinearAntialiased,
-            )?,
-        };
-        let detail = self.halves[0]
-            .forward(&self.sam.forward(&self.sam_statistics.normalize(tile)?, hook)?, None)?;
-        let meaning = self.halves[1].forward(&self.tower.forward(&pixels, hook)?, None)?;
-        self.output.forward(&Tensor::cat(&[detail, meaning], 1)?, None)
+            ),
+        }
     }
 }

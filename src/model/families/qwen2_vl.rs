@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Family;
+use crate::kernels::Kernels;
 use crate::model::decoder::{self, Decoder};
 use crate::model::files::Renames;
 use crate::model::source::Source;
@@ -98,9 +99,15 @@ impl ImageEncoder for Encoder {
         self.tower.shape()
     }
 
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> candle_core::Result<Tensor> {
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> candle_core::Result<Vec<Tensor>> {
         let side = self.tower.token_side();
-        let tokens = (tile.height() as usize / side, tile.width() as usize / side);
-        self.tower.forward(&self.statistics.normalize(tile)?, tokens, hook)
+        let grid = |tile: &&RgbImage| (tile.height() as usize / side, tile.width() as usize / side);
+        let pixels = self.statistics.normalize(tiles, kernels)?;
+        self.tower.forward(&pixels, &Vec::from_iter(tiles.iter().map(grid)), hook)
     }
 }

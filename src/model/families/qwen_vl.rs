@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Family;
-use crate::kernels::Activation;
+use crate::kernels::{Activation, Kernels};
 use crate::model::decoder::{self, Decoder};
 use crate::model::files::Renames;
 use crate::model::source::Source;
@@ -119,7 +119,14 @@ impl ImageEncoder for Encoder {
         self.tower.shape()
     }
 
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> candle_core::Result<Tensor> {
-        self.resampler.forward(&self.tower.forward(&PixelStatistics::CLIP.normalize(tile)?, hook)?)
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> candle_core::Result<Vec<Tensor>> {
+        let outputs =
+            self.tower.forward(&PixelStatistics::CLIP.normalize(tiles, kernels)?, hook)?;
+        outputs.iter().map(|patches| self.resampler.forward(patches)).collect()
     }
 }

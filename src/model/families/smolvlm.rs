@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Family;
-use crate::kernels::{Activation, Linear};
+use crate::kernels::{Activation, Kernels, Linear};
 use crate::model::decoder::{self, Decoder};
 use crate::model::files::Renames;
 use crate::model::layers::linear;
@@ -86,10 +86,18 @@ impl ImageEncoder for Encoder {
         self.tower.shape()
     }
 
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> candle_core::Result<Tensor> {
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> candle_core::Result<Vec<Tensor>> {
         let side = self.tower.grid / self.merge;
-        let patches = self.tower.forward(&self.statistics.normalize(tile)?, hook)?;
-        let squares = patches.reshape((side, self.merge, side, ()))?.transpose(1, 2)?;
-        self.projection.forward(&squares.reshape((side * side, ()))?, None)
+        let project = |patches: &Tensor| {
+            let squares = patches.reshape((side, self.merge, side, ()))?.transpose(1, 2)?;
+            self.projection.forward(&squares.reshape((side * side, ()))?, None)
+        };
+        let outputs = self.tower.forward(&self.statistics.normalize(tiles, kernels)?, hook)?;
+        outputs.iter().map(project).collect()
     }
 }

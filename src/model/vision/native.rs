@@ -85,49 +85,33 @@ impl NativeTower {
         self.patches.side * self.config.spatial_merge_size
     }
 
-    /// One row for each of the picture's `tokens`: its embedding, then its DeepStack features.
-    pub fn forward(&self, pixels: &Tensor, tokens: Grid, hook: &dyn TowerHook) -> Result<Tensor> {
-        let merge = self.config.spatial_merge_size;
-        let grid = (tokens.0 * merge, tokens.1 * merge);
-        let stretch = |(table, side): &(Tensor, usize)| {
-            interpolate(table, (*side, *side), grid, Filter::BilinearAligned)
-        };
-        let x = self.patches.forward(
-            pixels,
-            grid.1,
-            self.positions.as_ref().map(stretch).transpose()?.as_ref(),
-            hook,
-        )?;
+    /// For each normalised picture, one row for each token of its grid: the token's embedding, then
+    /// its DeepStack features.
+    pub fn forward(
+        &self,
+        pictures: &[Tensor],
+        grids: &[Grid],
+        hook: &dyn TowerHook,
+    ) -> Result<Vec<Tensor>> {
+        let orders = Vec::from_iter(grids.iter().map(|&tokens| self.order(tokens)));
+        let inputs =
+            pictures.iter().zip(&orders).map(|(pixels, order)| self.embed(pixels, order, hook));
+        let mut x = Tensor::cat(&inputs.collect::<Result<Vec<_>>>()?, 0)?;
 
-        // Patches go by window, then by token, so that both are runs of rows.
-        let windows = self.windows(tokens);
-        let order = windows.concat();
-        let patches_of = |&token: &usize| {
-            (0..merge * merge).map(move |at| {
-                (token / tokens.1 * merge + at / merge, token % tokens.1 * merge + at % merge)
-            })
-        };
-        let places: Vec<Grid> = order.iter().flat_map(patches_of).collect();
-        let rows = places.iter().map(|(row, column)| (row * grid.1 + column) as u32);
-        let mut x = x.index_select(&Tensor::from_iter(rows, x.device())?, 0)?;
         let angles =
             |at: usize| self.frequencies.iter().map(move |frequency| at as f32 * frequency);
-        let rotation = Rotation::new(
-            places.iter().flat_map(|&(row, column)| angles(row).chain(angles(column))),
-        );
-        let lengths: Vec<usize> =
-            windows.iter().map(|window| window.len() * merge * merge).collect();
+        let places = orders.iter().flat_map(|order| &order.places);
+        let rotation =
+            Rotation::new(places.flat_map(|&(row, column)| angles(row).chain(angles(column))));
+        let windows = Vec::from_iter(orders.iter().flat_map(|order| order.windows.clone()));
+        let wholes = Vec::from_iter(orders.iter().map(|order| order.places.len()));
+        let in_windows = self.attention.over(&windows, Some(&rotation))?;
+        let in_wholes = self.attention.over(&wholes, Some(&rotation))?;
 
         let mut outputs = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
             let is_global = self.config.fullatt_block_indexes.contains(&index);
-            let lengths = if is_global { &[places.len()][..] } else { &lengths };
-            x = layer.forward(
-                &x,
-                |qkv| self.attention.forward(qkv, lengths, Some(&rotation)),
-                index,
-                hook,
-            )?;
+            x = layer.forward(&x, if is_global { &in_wholes } else { &in_windows }, index, hook)?;
             if let Some(which) =
                 self.config.deepstack_visual_indexes.iter().position(|&at| at == index)
             {
@@ -135,9 +119,36 @@ impl NativeTower {
             }
         }
         outputs.insert(0, self.merger.forward(&x)?);
-        let mut back: Vec<u32> = (0..order.len() as u32).collect();
-        back.sort_by_key(|&row| order[row as usize]);
-        Tensor::cat(&outputs, 1)?.index_select(&Tensor::new(back, x.device())?, 0)
+        in_reading_order(&Tensor::cat(&outputs, 1)?, &orders)
+    }
+
+    fn order(&self, grid: Grid) -> Order {
+        let merge = self.config.spatial_merge_size;
+        let windows = self.windows(grid);
+        let tokens = windows.concat();
+        let patches_of = |&token: &usize| {
+            (0..merge * merge).map(move |at| {
+                (token / grid.1 * merge + at / merge, token % grid.1 * merge + at % merge)
+            })
+        };
+        Order {
+            patches: (grid.0 * merge, grid.1 * merge),
+            places: tokens.iter().flat_map(patches_of).collect(),
+            windows: windows.iter().map(|window| window.len() * merge * merge).collect(),
+            tokens,
+        }
+    }
+
+    /// One row for each patch, in `order`.
+    fn embed(&self, pixels: &Tensor, order: &Order, hook: &dyn TowerHook) -> Result<Tensor> {
+        let stretch = |(table, side): &(Tensor, usize)| {
+            interpolate(table, (*side, *side), order.patches, Filter::BilinearAligned)
+        };
+        let positions = self.positions.as_ref().map(stretch).transpose()?;
+        let (_, columns) = order.patches;
+        let x = self.patches.forward(pixels, columns, positions.as_ref(), hook)?;
+        let rows = order.places.iter().map(|(row, column)| (row * columns + column) as u32);
+        x.index_select(&Tensor::from_iter(rows, x.device())?, 0)
     }
 
     /// The tokens of each window. Those at the far edges may be smaller.
@@ -151,6 +162,31 @@ impl NativeTower {
         }
         windows
     }
+}
+
+/// One picture's patches go by window, then by token, so that both are runs of rows.
+struct Order {
+    patches: Grid,
+    /// Each patch's row and column.
+    places: Vec<Grid>,
+    /// How many patches each window has.
+    windows: Vec<usize>,
+    /// Each token's index in reading order.
+    tokens: Vec<usize>,
+}
+
+/// Parts rows, one for each token of each order, by picture.
+fn in_reading_order(rows: &Tensor, orders: &[Order]) -> Result<Vec<Tensor>> {
+    let mut pictures = Vec::new();
+    let mut start = 0;
+    for Order { tokens, .. } in orders {
+        let mut back = Vec::from_iter(0..tokens.len() as u32);
+        back.sort_by_key(|&row| tokens[row as usize]);
+        let own = rows.narrow(0, start, tokens.len())?;
+        pictures.push(own.index_select(&Tensor::new(back, rows.device())?, 0)?);
+        start += tokens.len();
+    }
+    Ok(pictures)
 }
 
 /// Joins a token's patches into one row, and projects it.

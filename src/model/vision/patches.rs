@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use image::RgbImage;
 use serde::Deserialize;
 
-use crate::kernels::{Activation, Affine, Kernels, Linear, Projection};
+use crate::kernels::{Activation, Affine, Kernels, Levels, Linear, Projection};
 use crate::model::TowerHook;
 use crate::model::files::Weights;
-use crate::model::layers::place;
 
 /// The statistics of each colour channel, for values from 0 to 1.
 #[derive(Clone, Copy, Deserialize)]
@@ -35,15 +34,12 @@ impl PixelStatistics {
         }
     }
 
-    /// The picture as `[pixels, 3]` in f32, in host memory.
-    pub fn normalize(self, picture: &RgbImage) -> Result<Tensor> {
-        let levels: [[f32; 256]; 3] = std::array::from_fn(|c| {
+    /// Each picture as `[pixels, 3]` in f32, on the device.
+    pub fn normalize(self, pictures: &[&RgbImage], kernels: &dyn Kernels) -> Result<Vec<Tensor>> {
+        let levels: Levels = std::array::from_fn(|c| {
             std::array::from_fn(|level| (level as f32 / 255.0 - self.mean[c]) / self.std[c])
         });
-        let pixels = picture.as_chunks::<3>().0.iter();
-        let values: Vec<[f32; 3]> =
-            pixels.map(|pixel| [0, 1, 2].map(|c| levels[c][pixel[c] as usize])).collect();
-        Tensor::from_vec(values.into_flattened(), ((), 3), &Device::Cpu)
+        pictures.iter().map(|picture| kernels.look_up(picture, &levels)).collect()
     }
 }
 
@@ -88,6 +84,6 @@ impl Patches {
     ) -> Result<Tensor> {
         let by_patch = pixels.reshape(((), self.side, columns, self.side * 3))?.transpose(1, 2)?;
         let rows = hook.patches(by_patch.reshape(((), self.side * self.side * 3))?)?;
-        self.linear.forward(&place(rows, &*self.kernels)?, positions)
+        self.linear.forward(&rows.to_dtype(self.kernels.activation_dtype())?, positions)
     }
 }

@@ -6,7 +6,7 @@ use image::RgbImage;
 
 use super::patches::Patches;
 use super::{Filter, PixelStatistics, interpolate};
-use crate::kernels::{Activation, Norm, WindowAttention};
+use crate::kernels::{Activation, Kernels, Norm, WindowAttention};
 use crate::model::files::Weights;
 use crate::model::layers::{Layer, LayerShape, Mlp, optional_norm, place};
 use crate::model::{ImageEncoder, TowerHook, TowerShape};
@@ -98,23 +98,28 @@ impl Vit {
         )
     }
 
-    /// One row for each patch of a normalised picture that is `image_size` pixels square.
-    pub fn forward(&self, pixels: &Tensor, hook: &dyn TowerHook) -> Result<Tensor> {
-        let mut x = self.patches.forward(pixels, self.grid, Some(&self.positions), hook)?;
-        if let Some(class_token) = &self.class_token {
-            x = Tensor::cat(&[class_token, &x], 0)?;
+    /// For each normalised picture, which is `image_size` pixels square, one row for each patch.
+    pub fn forward(&self, pictures: &[Tensor], hook: &dyn TowerHook) -> Result<Vec<Tensor>> {
+        let mut inputs = Vec::new();
+        for pixels in pictures {
+            inputs.extend(self.class_token.clone());
+            inputs.push(self.patches.forward(pixels, self.grid, Some(&self.positions), hook)?);
         }
+        let mut x = Tensor::cat(&inputs, 0)?;
         if let Some(norm) = &self.pre_norm {
             x = norm.forward(&x)?;
         }
-        let (rows, patches) = (x.dim(0)?, self.grid * self.grid);
+        let (_, rows, _) = self.shape();
+        let windows = vec![rows; pictures.len()];
+        let attend = self.attention.over(&windows, None)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            x = layer.forward(&x, |qkv| self.attention.forward(qkv, &[rows], None), index, hook)?;
+            x = layer.forward(&x, &attend, index, hook)?;
         }
         if let Some(norm) = &self.norm {
             x = norm.forward(&x)?;
         }
-        x.narrow(0, rows - patches, patches)
+        let patches = self.grid * self.grid;
+        (1..=pictures.len()).map(|count| x.narrow(0, count * rows - patches, patches)).collect()
     }
 }
 
@@ -146,8 +151,14 @@ impl ImageEncoder for ProjectedVit {
         self.tower.shape()
     }
 
-    fn encode(&self, tile: &RgbImage, hook: &dyn TowerHook) -> Result<Tensor> {
-        self.projector.forward(&self.tower.forward(&self.statistics.normalize(tile)?, hook)?, None)
+    fn encode(
+        &self,
+        tiles: &[&RgbImage],
+        kernels: &dyn Kernels,
+        hook: &dyn TowerHook,
+    ) -> Result<Vec<Tensor>> {
+        let outputs = self.tower.forward(&self.statistics.normalize(tiles, kernels)?, hook)?;
+        outputs.iter().map(|patches| self.projector.forward(patches, None)).collect()
     }
 }
 
