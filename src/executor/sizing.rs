@@ -22,7 +22,7 @@ const MOST_DEFAULT_BLOCKS: usize = 1 << 18;
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub blocks: usize,
-    /// Sequences that run at once, apart from their companions.
+    /// Sequences that run at once. A method's further lanes are not counted.
     pub sequences: usize,
     pub step_tokens: usize,
     /// Tiles encoded in one step, so that a new photo does not freeze other streams.

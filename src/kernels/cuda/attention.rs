@@ -85,11 +85,9 @@ impl Pass for PagedPass<'_> {
         // SAFETY: the plan has angles and a slot for each row, and its slots lie in the planes.
         unsafe { gpu.run(rotate.over(rows))? };
 
-        let splits = plan::splits(
-            layout.task_count * heads.keys,
-            self.longest_context,
-            gpu.driver.multiprocessors(),
-        );
+        let unsplit = heads.attend(rows).over(layout.task_count, heads.keys, 1)?;
+        let blocks = layout.task_count * heads.keys;
+        let splits = plan::splits(blocks, self.longest_context, gpu.blocks_at_once(&unsplit)?);
         let partial = (splits, rows, heads.queries, heads.head_dim + 1);
         let partial = (splits > 1).then(|| gpu.output(partial, DType::F32)).transpose()?;
         let attend = Attend {

@@ -14,7 +14,8 @@ pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
 pub trait Driver: Send + Sync + 'static {
     fn device(&self) -> &Device;
 
-    fn multiprocessors(&self) -> usize;
+    /// How many blocks of this kernel the whole device runs at the same time.
+    fn blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize>;
 
     /// Its contents are arbitrary.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor>;
@@ -175,16 +176,25 @@ impl Gpu {
         tensor.as_ref().map_or(Ok(NULL), |tensor| self.address(tensor))
     }
 
+    pub fn blocks_at_once<Args>(&self, launch: &Launch<Args>) -> Result<usize> {
+        self.driver.blocks_at_once(&self.full_name(launch.kernel), launch.threads as u32)
+    }
+
     /// # Safety
     /// All that `launch` makes its kernel touch must be live.
     pub unsafe fn run<Args: Pod>(
         &self,
         Launch { kernel, grid, threads, args }: Launch<Args>,
     ) -> Result<()> {
-        let (name, grid) =
-            (format!("{kernel}_{}", self.dtype.as_str()), grid.map(|size| size as u32));
+        let name = self.full_name(kernel);
+        let grid = grid.map(|size| size as u32);
         // SAFETY: a `Launch` pairs each kernel with its struct, and the caller vouches for the rest.
         unsafe { self.driver.launch(&name, grid, threads as u32, bytemuck::bytes_of(&args)) }
+    }
+
+    /// Each kernel is compiled once for each type.
+    fn full_name(&self, kernel: &str) -> String {
+        format!("{kernel}_{}", self.dtype.as_str())
     }
 }
 

@@ -108,12 +108,12 @@ impl Hardware {
         })
     }
 
-    fn function(&self, name: &str) -> Result<sys::CUfunction> {
+    fn function(&self, name: &str) -> Result<CudaFunction> {
         let mut functions = self.functions.lock().expect("no kernel runs after one has panicked");
         if !functions.contains_key(name) {
             functions.insert(name.into(), self.module.clone().w()?.load_function(name).w()?);
         }
-        Ok(functions[name].cu_function())
+        Ok(functions[name].clone())
     }
 }
 
@@ -133,8 +133,11 @@ impl Driver for Hardware {
         &self.device
     }
 
-    fn multiprocessors(&self) -> usize {
-        self.multiprocessors
+    fn blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize> {
+        let function = self.function(kernel)?;
+        self.stream.context().bind_to_thread().w()?;
+        let each = function.occupancy_max_active_blocks_per_multiprocessor(threads, 0, None).w()?;
+        Ok(each as usize * self.multiprocessors)
     }
 
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor> {
@@ -156,7 +159,7 @@ impl Driver for Hardware {
     }
 
     unsafe fn launch(&self, kernel: &str, grid: [u32; 3], threads: u32, args: &[u8]) -> Result<()> {
-        let (function, stream) = (self.function(kernel)?, self.stream.cu_stream());
+        let (function, stream) = (self.function(kernel)?.cu_function(), self.stream.cu_stream());
         self.stream.context().bind_to_thread().w()?;
         let parameters = &mut [args.as_ptr().cast_mut().cast()];
         // SAFETY: the driver only copies `args`, and the caller vouches for them.

@@ -14,8 +14,6 @@ pub const NO_SLOT: u32 = u32::MAX;
 /// Larger batches are launched plainly, as their kernels take long enough to hide that.
 const MOST_GRAPH_ROWS: usize = 256;
 
-/// Attention is compiled so that this many blocks fit a multiprocessor.
-const BLOCKS_AT_ONCE: usize = 3;
 const MOST_SPLITS: usize = 32;
 
 /// All that a pass's kernels need to know, for one copy to the device.
@@ -97,10 +95,8 @@ pub fn window_tasks(windows: &[usize]) -> Vec<Task> {
 }
 
 /// Into how many parts to cut each context, so that few blocks still fill the GPU.
-pub fn splits(blocks: usize, longest_context: usize, multiprocessors: usize) -> usize {
-    (BLOCKS_AT_ONCE * multiprocessors / blocks)
-        .min(longest_context.div_ceil(TILE))
-        .clamp(1, MOST_SPLITS)
+pub fn splits(blocks: usize, longest_context: usize, blocks_at_once: usize) -> usize {
+    (blocks_at_once / blocks).min(longest_context.div_ceil(TILE)).clamp(1, MOST_SPLITS)
 }
 
 /// The batch sizes that get a graph, if up to `rows` are needed.
@@ -169,11 +165,13 @@ mod tests {
 
     #[test]
     fn only_a_long_context_in_a_small_batch_is_split() {
-        // LLaVA-7B's 32 heads, on an H100.
-        assert_eq!(splits(32, 700, 132), 11);
-        assert_eq!(splits(32, 4000, 132), 12);
-        assert_eq!(splits(32, 64, 132), 1);
-        assert_eq!(splits(64 * 32, 4000, 132), 1);
-        assert_eq!(splits(1, usize::MAX, 132), 32);
+        // LLaVA-7B has 32 heads. Each of an H100's multiprocessors fits three blocks, and an L4's two.
+        let (h100, l4) = (132 * 3, 58 * 2);
+        assert_eq!(splits(32, 700, h100), 11);
+        assert_eq!(splits(32, 4000, h100), 12);
+        assert_eq!(splits(32, 4000, l4), 3);
+        assert_eq!(splits(32, 64, h100), 1);
+        assert_eq!(splits(64 * 32, 4000, h100), 1);
+        assert_eq!(splits(1, usize::MAX, h100), 32);
     }
 }

@@ -90,8 +90,8 @@ impl Driver for Emulator {
     }
 
     /// Few, so that small tests run both split and whole.
-    fn multiprocessors(&self) -> usize {
-        3
+    fn blocks_at_once(&self, _: &str, _: u32) -> Result<usize> {
+        Ok(9)
     }
 
     /// NaNs, so that reading what was never written shows.
