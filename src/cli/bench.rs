@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
 use crate::bench::{Bench, Work};
+use crate::engine::Grammars;
 use crate::executor::Profile;
 use crate::prompt::Detail;
 use crate::steering::Shift;
@@ -64,7 +65,9 @@ pub fn run(mut args: Args) -> Result<()> {
     };
     let shift = Shift::random(model.identity.shape);
     let (engine, _) = args.engine.start(model, &mut prompter, args.model.gpu_memory_fraction)?;
-    let report = Bench { engine: &engine, prompter: &prompter, shift, work }.run(&clients)?;
+    let grammars = Grammars::new(prompter.vocabulary.clone());
+    let bench = Bench { engine: &engine, prompter: &prompter, grammars, shift, work };
+    let report = bench.run(&clients)?;
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }

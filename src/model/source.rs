@@ -71,7 +71,7 @@ impl<'a> Source<'a> {
     /// From `tokenizer.json`. The tokenizer's own end token ends a turn too.
     pub fn vocabulary(&self, placeholder: &str, turn_ends: &[&str]) -> Result<Vocabulary> {
         if self.options.random_weights {
-            return Vocabulary::stand_in(placeholder);
+            return Vocabulary::stand_in(placeholder, stand_in::vocabulary_size(&self.config));
         }
         let config: Value = self.checkpoint.json("tokenizer_config.json")?;
         let token = |key: &str| config[key].as_str().or(config[key]["content"].as_str());

@@ -28,12 +28,15 @@ pub fn image_config(config: &Value) -> Value {
     settings
 }
 
+pub fn vocabulary_size(config: &Value) -> usize {
+    number(text_config(config), "vocab_size").unwrap_or(32_000)
+}
+
 /// The shape of each tensor, under the names that our networks use.
 pub fn tensors(config: &Value) -> Result<HashMap<String, Vec<usize>>> {
     let (mut list, vision) = (List::default(), &config["vision_config"]);
     let kind = config["model_type"].as_str().unwrap_or_default();
-    let text = if config["text_config"].is_object() { &config["text_config"] } else { config };
-    let width = list.decoder(text, kind)?;
+    let width = list.decoder(text_config(config), vocabulary_size(config), kind)?;
     match kind {
         "idefics3" => {
             let merged =
@@ -63,6 +66,10 @@ pub fn tensors(config: &Value) -> Result<HashMap<String, Vec<usize>>> {
         }
     }
     Ok(list.0)
+}
+
+fn text_config(config: &Value) -> &Value {
+    if config["text_config"].is_object() { &config["text_config"] } else { config }
 }
 
 fn number(config: &Value, key: &str) -> Result<usize> {
@@ -120,10 +127,10 @@ impl List {
     }
 
     /// Returns its width. What a config leaves out is as in Llama-2-7B, which is transformers' rule.
-    fn decoder(&mut self, config: &Value, kind: &str) -> Result<usize> {
+    fn decoder(&mut self, config: &Value, vocabulary: usize, kind: &str) -> Result<usize> {
         let size = |key, default| number(config, key).unwrap_or(default);
         let (width, heads) = (size("hidden_size", 4096), size("num_attention_heads", 32));
-        let (head_dim, vocabulary) = (size("head_dim", width / heads), size("vocab_size", 32_000));
+        let head_dim = size("head_dim", width / heads);
         let hidden = size("intermediate_size", 11_008) / if kind == "qwen" { 2 } else { 1 };
         let qkv = (heads + 2 * size("num_key_value_heads", heads)) * head_dim;
         for layer in (0..size("num_hidden_layers", 32)).map(|index| format!("text.layers.{index}"))

@@ -29,6 +29,7 @@ fn bench(model: &std::path::Path, flags: &str) -> String {
 fn bench_reports_each_number_of_clients() {
     let table = bench(&fixture("tiny"), "");
     assert_has(&table, "steered / unsteered");
+    assert_has(&table, "with a schema / plain");
     let report: Value = bench(&fixture("tiny"), "--json").parse().unwrap();
     assert_eq!([&report["rows"][0]["clients"], &report["rows"][1]["clients"]], [1, 3]);
     for figure in [
@@ -36,6 +37,8 @@ fn bench_reports_each_number_of_clients() {
         "stream_tokens_per_second",
         "total_tokens_per_second",
         "steered_to_unsteered",
+        "logprobs_to_plain",
+        "schema_to_plain",
     ] {
         let [min, median, max] =
             ["min", "median", "max"].map(|key| report["rows"][1][figure][key].as_f64().unwrap());

@@ -95,7 +95,7 @@ pub fn load(source: &Source) -> Result<Family> {
 
 fn vocabulary(source: &Source) -> Result<Vocabulary> {
     if source.options.random_weights {
-        return Vocabulary::stand_in("<imgpad>");
+        return source.vocabulary("<imgpad>", &[]);
     }
     let turn_ends = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
     // Questions and answers mark up what they point at with these, so they count as text.
