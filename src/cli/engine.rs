@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use crate::engine::{Ended, Engine};
-use crate::executor::{Executor, Wishes};
+use crate::executor::{Executor, RequestedLimits};
 use crate::kernels::BLOCK_TOKENS;
 use crate::model::Model;
 use crate::prompt::Prompter;
@@ -71,8 +71,8 @@ impl EngineArgs {
         Engine::start(executor, prompter.vocabulary.clone())
     }
 
-    fn wishes(&self, memory_fraction: f64) -> Wishes {
-        Wishes {
+    fn wishes(&self, memory_fraction: f64) -> RequestedLimits {
+        RequestedLimits {
             context_length: self.max_model_len.map(NonZeroUsize::get),
             kv_cache_size: self.kv_cache_size,
             image_cache_size: self.image_cache_size,

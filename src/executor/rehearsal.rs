@@ -45,13 +45,13 @@ fn replay_error(model: &Model, cache: &mut dyn KvCache, rows: usize) -> Result<f
 /// largest graph.
 pub fn rehearse_largest_step(
     model: &Model,
-    tile: &RgbImage,
+    (tile, tile_tokens): (RgbImage, usize),
     limits: Limits,
     context_length: usize,
 ) -> Result<Box<dyn KvCache>> {
     let mut cache = model.kv_cache(1)?;
-    // Each of a step's tiles has at least one of its tokens.
-    let tiles = vec![tile; limits.step_tiles.min(limits.step_tokens)];
+    // A step's tokens cover whole tiles, and may reach into one more at either end.
+    let tiles = vec![&tile; limits.step_tiles.min(limits.step_tokens / tile_tokens + 2)];
     let _encoded = Tiles::new(0).run_tower(model, &tiles, &())?;
     // Nobody reads the results, so one block can stand for all.
     let blocks = vec![0; context_length.div_ceil(BLOCK_TOKENS)];

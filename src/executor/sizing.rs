@@ -32,7 +32,7 @@ pub struct Limits {
 }
 
 /// What the user has asked for. The device decides the rest.
-pub struct Wishes {
+pub struct RequestedLimits {
     pub context_length: Option<usize>,
     pub kv_cache_size: Option<ByteSize>,
     pub image_cache_size: ByteSize,
@@ -43,7 +43,7 @@ pub struct Wishes {
     pub memory_fraction: f64,
 }
 
-impl Wishes {
+impl RequestedLimits {
     pub fn limits(&self, model: &Model, prompter: &Prompter) -> Result<Limits> {
         let device = model.kernels().device();
         let profile = Profile::of(device)?;
@@ -83,7 +83,7 @@ impl Wishes {
         limits: Limits,
     ) -> Result<ByteSize> {
         let context = prompter.context_length;
-        let _held = rehearse_largest_step(model, &prompter.largest_tile()?, limits, context)
+        let _held = rehearse_largest_step(model, prompter.largest_tile()?, limits, context)
             .context(
                 "the GPU cannot run the largest step. \
                  Lower --step-tokens, --step-tiles, --max-model-len, --max-sequences or --max-image-pixels",

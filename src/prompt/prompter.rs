@@ -95,10 +95,11 @@ impl Prompter {
         Ok(Prompt { tokens, tiles, stretch: 2 * needed.next_power_of_two() as u32 - 1 })
     }
 
-    /// What the tower makes of a picture larger than any model reads.
-    pub fn largest_tile(&self) -> Result<RgbImage, PictureError> {
+    /// What the tower makes of a picture larger than any model reads, and its count of tokens.
+    pub fn largest_tile(&self) -> Result<(RgbImage, usize), PictureError> {
         let mut arrangement = self.layout.arrange(&RgbImage::new(4096, 4096), Detail::High, "")?;
-        Ok(arrangement.cuts.swap_remove(0).pixels)
+        let Cut { pixels, tokens, .. } = arrangement.cuts.swap_remove(0);
+        Ok((pixels, tokens))
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), PromptError> {
