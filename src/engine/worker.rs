@@ -122,15 +122,15 @@ impl Worker {
 
     fn draw(&mut self, ready: &[Ready]) -> Result<()> {
         let rows: HashMap<_, _> = ready.iter().map(|own| (own.piece.of.group, own.row)).collect();
-        let (mut drawers, mut draws) = (Vec::new(), Vec::new());
+        let (mut ids, mut draws) = (Vec::new(), Vec::new());
         for (index, group) in self.scheduler.running.iter_mut().enumerate() {
             let id = group.id;
             if let Some(draw) = rows.get(&index).and_then(|&row| group.draw(row)) {
-                drawers.push(id);
+                ids.push(id);
                 draws.push(draw);
             }
         }
-        self.executor.draw(drawers, &draws)
+        self.executor.draw(ids, &draws)
     }
 
     /// Brings logits to the searches that need them on the host.

@@ -9,19 +9,19 @@ use crate::kernels::{Drawn, Pick};
 use crate::model::Model;
 
 /// Any number by which the caller knows a draw.
-pub type Drawer = u64;
+pub type DrawId = u64;
 
 /// The last step's draws, from when they are queued until they are collected.
 #[derive(Default)]
 pub struct RunAhead {
     drawn: Option<Drawn>,
-    /// The index of each one's draw.
-    drawers: HashMap<Drawer, usize>,
+    /// Where each draw stands among them.
+    indices: HashMap<DrawId, usize>,
 }
 
 impl RunAhead {
-    pub fn new(drawn: Drawn, drawers: impl IntoIterator<Item = Drawer>) -> Self {
-        Self { drawn: Some(drawn), drawers: drawers.into_iter().zip(0..).collect() }
+    pub fn new(drawn: Drawn, ids: impl IntoIterator<Item = DrawId>) -> Self {
+        Self { drawn: Some(drawn), indices: ids.into_iter().zip(0..).collect() }
     }
 
     /// Whether a step can use the tokens before they are collected.
@@ -30,11 +30,11 @@ impl RunAhead {
     }
 
     /// Waits for the draws, but not for a step that was queued after them.
-    pub fn collect(self) -> Result<HashMap<Drawer, Pick>> {
+    pub fn collect(self) -> Result<HashMap<DrawId, Pick>> {
         let Some(drawn) = self.drawn else { return Ok(HashMap::new()) };
-        let mut drawers = Vec::from_iter(self.drawers);
-        drawers.sort_unstable_by_key(|&(_, index)| index);
-        Ok(drawers.into_iter().map(|(drawer, _)| drawer).zip((drawn.picks)()?).collect())
+        let mut ids = Vec::from_iter(self.indices);
+        ids.sort_unstable_by_key(|&(_, index)| index);
+        Ok(ids.into_iter().map(|(id, _)| id).zip((drawn.picks)()?).collect())
     }
 
     /// All the ids as one tensor. While the same sequences decode, that takes no copy at all.
@@ -42,7 +42,7 @@ impl RunAhead {
         let are_neighbours = |left: &Tokens, right: &Tokens| match (left, right) {
             (Tokens::Known(_), Tokens::Known(_)) => true,
             (Tokens::DrawnBy(left), Tokens::DrawnBy(right)) => {
-                self.drawers[left] + 1 == self.drawers[right]
+                self.indices[left] + 1 == self.indices[right]
             }
             _ => false,
         };
@@ -51,7 +51,7 @@ impl RunAhead {
             Tokens::DrawnBy(first) => {
                 let drawn =
                     self.on_device().ok_or_else(|| Error::msg("no token is on the device"))?;
-                drawn.narrow(0, self.drawers[&first], run.len())
+                drawn.narrow(0, self.indices[&first], run.len())
             }
         };
         let runs = tokens.chunk_by(are_neighbours).map(tensor).collect::<Result<Vec<_>>>()?;

@@ -15,10 +15,10 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::kernels::{Draw, KvCache, Pick, Sampler, Segment};
 use crate::model::{Batch, Hooked, Model};
-pub use ahead::Drawer;
+pub use ahead::DrawId;
 use ahead::RunAhead;
 pub use device::{DeviceChoice, Placement, Profile};
-pub use sizing::{Limits, Wishes, weights_must_fit};
+pub use sizing::{Limits, RequestedLimits, weights_must_fit};
 pub use step::{Chunk, HeldTile, Outcome, ShiftedStem, Step, Tokens};
 use tiles::Tiles;
 
@@ -74,9 +74,9 @@ impl Executor {
     }
 
     /// Draws from the last step's logits. Earlier draws must have been collected.
-    pub fn draw(&mut self, drawers: Vec<Drawer>, draws: &[Draw]) -> Result<()> {
+    pub fn draw(&mut self, ids: Vec<DrawId>, draws: &[Draw]) -> Result<()> {
         if let Some(logits) = self.logits.as_ref().filter(|_| !draws.is_empty()) {
-            self.ahead = RunAhead::new(self.sampler.draw(logits, draws)?, drawers);
+            self.ahead = RunAhead::new(self.sampler.draw(logits, draws)?, ids);
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Executor {
     }
 
     /// Waits for the draws that have not been collected yet.
-    pub fn collect(&mut self) -> Result<HashMap<Drawer, Pick>> {
+    pub fn collect(&mut self) -> Result<HashMap<DrawId, Pick>> {
         std::mem::take(&mut self.ahead).collect()
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::Drawer;
+use super::DrawId;
 use crate::kernels::BlockId;
 use crate::model::{Hook, Notes, TowerHook};
 use crate::prompt::Prompt;
@@ -46,7 +46,7 @@ pub struct Chunk<'a> {
 pub enum Tokens<'a> {
     Known(&'a [u32]),
     /// One token, from the draws that have not been collected.
-    DrawnBy(Drawer),
+    DrawnBy(DrawId),
 }
 
 /// The encoding of a tile that a chunk ended in, so that the next need not encode it again.

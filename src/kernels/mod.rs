@@ -34,7 +34,7 @@ pub const BLOCK_TOKENS: usize = 32;
 pub type BlockId = u32;
 
 /// For red, green and blue, the number that each value of a byte stands for.
-pub type Levels = [[f32; 256]; 3];
+pub type PixelValues = [[f32; 256]; 3];
 
 /// One device's implementation of every operation. Each is made for its shape while a model
 /// loads, which is when [`check`] tries it. Activations are `[rows, width]` tensors.
@@ -64,9 +64,9 @@ pub trait Kernels: Send + Sync {
         Ok(Box::new(|| Ok(host)))
     }
 
-    /// Replaces each byte of RGB pixels by its level. The result is f32 `[pixels, 3]`, on the device.
-    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
-        let look_up = |pixel: &[u8; 3]| [0, 1, 2].map(|c| levels[c][usize::from(pixel[c])]);
+    /// Replaces each byte of RGB pixels by its value, as f32 `[pixels, 3]` on the device.
+    fn normalize_pixels(&self, pixels: &[u8], table: &PixelValues) -> Result<Tensor> {
+        let look_up = |pixel: &[u8; 3]| [0, 1, 2].map(|c| table[c][usize::from(pixel[c])]);
         let values = Vec::from_iter(pixels.as_chunks().0.iter().map(look_up));
         self.upload(&Tensor::from_vec(values.into_flattened(), ((), 3), &Device::Cpu)?)
     }

@@ -27,7 +27,7 @@ struct Job {
     answer_len: usize,
     branches: usize,
     /// It is another lane of the job before it, with a prompt of its own.
-    is_companion: bool,
+    is_further_lane: bool,
     /// Its values differ from everyone else's.
     is_private: bool,
     /// Halfway, it goes back to these many tokens of its answers, once.
@@ -50,7 +50,7 @@ impl Job {
             salted: false,
             answer_len: 3,
             branches: 1,
-            is_companion: false,
+            is_further_lane: false,
             is_private: false,
             rewinds_to: None,
             arrives,
@@ -199,7 +199,7 @@ impl Simulation<'_> {
     fn step(&mut self, now: usize) {
         let jobs = self.jobs;
         let mut index = 0;
-        for lanes in jobs.chunk_by(|_, next| next.is_companion) {
+        for lanes in jobs.chunk_by(|_, next| next.is_further_lane) {
             if lanes[0].arrives == now {
                 self.scheduler.add(lanes.iter().map(Job::sequence).collect(), index);
             }
@@ -282,7 +282,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
     for (index, job) in jobs.iter().enumerate() {
         assert!(
             simulation.outcome.answered.contains(&index)
-                || job.is_companion
+                || job.is_further_lane
                 || job.leaves.is_some(),
             "job {index} was never answered"
         );
@@ -306,24 +306,28 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     );
     (prompts, prop::collection::vec((lane, life), 1..12)).prop_map(|(prompts, drawn)| {
         let mut jobs = Vec::<Job>::new();
-        for ((prompt, strength, is_private, is_companion), life) in drawn {
+        for ((prompt, strength, is_private, is_further_lane), life) in drawn {
             let (parts, (answer_len, branches, rewinds_to, arrives, leaves, salted)) =
                 (prompt.get(&prompts).clone(), life);
-            jobs.push(match jobs.last().filter(|owner| is_companion && !owner.is_companion) {
-                Some(owner) => Job { parts, strength, is_private, is_companion, ..owner.clone() },
-                None => Job {
-                    parts,
-                    strength,
-                    is_private,
-                    is_companion: false,
-                    salted,
-                    answer_len,
-                    branches,
-                    rewinds_to,
-                    arrives,
-                    leaves,
+            jobs.push(
+                match jobs.last().filter(|owner| is_further_lane && !owner.is_further_lane) {
+                    Some(owner) => {
+                        Job { parts, strength, is_private, is_further_lane, ..owner.clone() }
+                    }
+                    None => Job {
+                        parts,
+                        strength,
+                        is_private,
+                        is_further_lane: false,
+                        salted,
+                        answer_len,
+                        branches,
+                        rewinds_to,
+                        arrives,
+                        leaves,
+                    },
                 },
-            });
+            );
         }
         jobs
     })
@@ -342,7 +346,7 @@ proptest! {
     ) {
         let limits = |blocks| Limits { blocks, sequences, step_tokens, step_tiles, image_bytes: 0 };
         let fits = |&blocks: &usize| {
-            jobs.chunk_by(|_, next| next.is_companion).all(|lanes| {
+            jobs.chunk_by(|_, next| next.is_further_lane).all(|lanes| {
                 lanes.iter().all(|job| limits(blocks).room(&job.prompt(), lanes.len(), job.branches) >= job.answer_len)
             })
         };

@@ -12,8 +12,8 @@ use super::sampling::sampling;
 use super::{Outcome, layers};
 use crate::kernels::devices::portable_beside;
 use crate::kernels::{
-    CacheShape, Kernels, KvCache, Levels, Linear, Norm, NormWeights, Operation, Pending, Precision,
-    Projection, Sampler, WindowAttention,
+    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, PixelValues,
+    Precision, Projection, Sampler, WindowAttention,
 };
 
 pub struct Guard {
@@ -90,8 +90,8 @@ impl Kernels for Guard {
         self.tuned.download(tensor)
     }
 
-    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
-        self.tuned.look_up(pixels, levels)
+    fn normalize_pixels(&self, pixels: &[u8], table: &PixelValues) -> Result<Tensor> {
+        self.tuned.normalize_pixels(pixels, table)
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

@@ -25,8 +25,8 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{
-    CacheShape, Kernels, KvCache, Levels, Linear, Norm, NormWeights, Pending, Projection, Sampler,
-    WindowAttention,
+    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Pending, PixelValues, Projection,
+    Sampler, WindowAttention,
 };
 use gpu::{Driver, Gpu};
 
@@ -62,9 +62,9 @@ impl Kernels for Cuda {
     }
 
     /// The bytes go up as they are, so the host does no arithmetic and sends a quarter as much.
-    fn look_up(&self, pixels: &[u8], levels: &Levels) -> Result<Tensor> {
+    fn normalize_pixels(&self, pixels: &[u8], table: &PixelValues) -> Result<Tensor> {
         let bytes = self.upload(&Tensor::from_slice(pixels, ((), 3), &Device::Cpu)?)?;
-        let table = self.upload(&Tensor::new(levels.as_flattened(), &Device::Cpu)?)?;
+        let table = self.upload(&Tensor::new(table.as_flattened(), &Device::Cpu)?)?;
         let channel_starts = self.0.upload(&[0u32, 256, 512])?;
         let indices = bytes.to_dtype(DType::U32)?.broadcast_add(&channel_starts)?;
         table.index_select(&indices.flatten_all()?, 0)?.reshape(bytes.shape())

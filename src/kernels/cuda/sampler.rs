@@ -7,6 +7,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::gpu::Gpu;
 use super::launch::{List, Order, Sample};
+use crate::kernels::sampling::best_first;
 use crate::kernels::{Draw, Drawn, Logprobs, Pick, Sampler, Scored};
 
 /// A token and its log-probability.
@@ -93,7 +94,7 @@ fn unpack(results: &[u32], reports: &[List]) -> Vec<Pick> {
         let chosen = scored.next()?;
         // The kernel's threads add them in any order.
         let mut top: Vec<Scored> = scored.collect();
-        top.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        top.sort_unstable_by(best_first);
         Some(Logprobs { chosen, top })
     };
     let pick = |(&token, report)| Pick { token, logprobs: logprobs(report) };

@@ -1,4 +1,4 @@
-//! Pinned host memory, through which every upload goes. A copy from ordinary memory may make the
+//! Pinned host memory, through which the driver uploads. A copy from ordinary memory may make the
 //! host wait for the work that is queued before it.
 
 use std::sync::Arc;

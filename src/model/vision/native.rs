@@ -175,7 +175,7 @@ struct Order {
     tokens: Vec<usize>,
 }
 
-/// Parts rows, one for each token of each order, by picture.
+/// Splits the batch's token rows by picture, and puts each picture's back in reading order.
 fn in_reading_order(rows: &Tensor, orders: &[Order]) -> Result<Vec<Tensor>> {
     let mut pictures = Vec::new();
     let mut start = 0;

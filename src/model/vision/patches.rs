@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use image::RgbImage;
 use serde::Deserialize;
 
-use crate::kernels::{Activation, Affine, Kernels, Levels, Linear, Projection};
+use crate::kernels::{Activation, Affine, Kernels, Linear, PixelValues, Projection};
 use crate::model::TowerHook;
 use crate::model::files::Weights;
 
@@ -36,10 +36,10 @@ impl PixelStatistics {
 
     /// Each picture as `[pixels, 3]` in f32, on the device.
     pub fn normalize(self, pictures: &[&RgbImage], kernels: &dyn Kernels) -> Result<Vec<Tensor>> {
-        let levels: Levels = std::array::from_fn(|c| {
+        let table: PixelValues = std::array::from_fn(|c| {
             std::array::from_fn(|level| (level as f32 / 255.0 - self.mean[c]) / self.std[c])
         });
-        pictures.iter().map(|picture| kernels.look_up(picture, &levels)).collect()
+        pictures.iter().map(|picture| kernels.normalize_pixels(picture, &table)).collect()
     }
 }
 
