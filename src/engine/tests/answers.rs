@@ -1,83 +1,39 @@
-//! Whole models through the engine, on the emulated GPU.
+//! What the emulated GPU answers.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{DType, Device};
-use serde::Deserialize;
-use serde_json::Value;
 
-use super::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
+use super::{Cases, ROOMY, emulated, load};
 use crate::decoding::{Methods, Question, Spec};
+use crate::engine::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
 use crate::executor::{Executor, Limits};
-use crate::files::read_json;
-use crate::kernels::check::Guard;
-use crate::kernels::cuda::{self, emulator::Emulator};
+use crate::kernels::cuda::emulator::Emulator;
 use crate::kernels::{self, Kernels};
-use crate::model::{self, Options};
-use crate::prompt::{Content, Detail, Message, Picture, Prompter};
-use crate::steering::{Library, Settings};
-
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
-const ROOMY: Limits =
-    Limits { blocks: 64, sequences: 4, step_tokens: 64, step_tiles: 1, image_bytes: 0 };
-
-/// PyTorch's greedy answer, in f32.
-#[derive(Deserialize)]
-struct Case {
-    turns: Vec<Vec<String>>,
-    detail: Detail,
-    pti: Value,
-    tokens: Vec<u32>,
-    logprobs: Vec<f32>,
-}
+use crate::prompt::{Content, Message};
 
 struct Served {
     engine: Engine,
     ended: Ended,
-    prompter: Prompter,
-    directions: Library,
-    cases: BTreeMap<String, Case>,
+    cases: Cases,
 }
 
 impl Served {
     fn new(family: &str, gpu: &Emulator, limits: Limits) -> Self {
-        Self::on(Arc::new(Guard::new(cuda::kernels(gpu.clone(), DType::F16))), family, limits)
+        Self::on(emulated(gpu), family, limits)
     }
 
     fn on(kernels: Arc<dyn Kernels>, family: &str, limits: Limits) -> Self {
-        let name = format!("{FIXTURES}/families/{family}");
-        let (model, prompter) =
-            model::load(&Options { name: name.clone(), ..Options::default() }, kernels).unwrap();
-        let directions =
-            Library::load(&[format!("{name}/steer.safetensors").into()], &model.identity).unwrap();
+        let (model, cases) = load(kernels, family);
         let executor = Executor::new(model, limits).unwrap();
-        let (engine, ended) = Engine::start(executor, prompter.vocabulary.clone()).unwrap();
-        let cases = read_json(Path::new(&format!("{name}.json"))).unwrap();
-        Self { engine, ended, prompter, directions, cases }
+        let (engine, ended) = Engine::start(executor, cases.prompter.vocabulary.clone()).unwrap();
+        Self { engine, ended, cases }
     }
 
     fn request(&self, case: &str) -> Request {
-        let case = &self.cases[case];
-        let part = |item: &String| match std::fs::read(format!("{FIXTURES}/pictures/{item}.png")) {
-            Ok(bytes) => Content::Image(
-                Picture::Pixels(crate::prompt::decode_picture(&bytes).unwrap()),
-                case.detail,
-            ),
-            Err(_) => Content::Text(item.clone()),
-        };
-        let message = |turn: &Vec<String>| Message {
-            role: serde_json::from_value(turn[0].clone().into()).unwrap(),
-            content: turn[1..].iter().map(part).collect(),
-        };
-        let prompt =
-            self.prompter.prepare(&Vec::from_iter(case.turns.iter().map(message))).unwrap();
-        let settings = Settings::deserialize(&case.pti).unwrap_or_default();
-        let is_steered = case.pti != false && !prompt.tiles.is_empty();
-        let shift = is_steered.then(|| self.directions.shift(None, &settings).unwrap());
-        Request::greedy(prompt, shift, Stopping::after(case.tokens.len()))
+        self.cases.request(case)
     }
 
     /// All run at once.
@@ -91,7 +47,7 @@ impl Served {
     /// In f16 a close call may go the other way, and the answers then part.
     fn assert_agrees(&self, case: &str) {
         let [answer] = self.answers([with_logprobs(self.request(case))]);
-        let (expected, mut same) = (&self.cases[case], 0);
+        let (expected, mut same) = (&self.cases.by_name[case], 0);
         for (token, (&id, logprob)) in
             answer.iter().zip(expected.tokens.iter().zip(&expected.logprobs))
         {
@@ -141,7 +97,7 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
             let question = Question {
                 prompt: &request.prompt,
                 messages: &messages,
-                prompter: &served.prompter,
+                prompter: &served.cases.prompter,
                 seed: 1,
             };
             request.method = Some(methods.start(&spec, &question).unwrap());
@@ -163,16 +119,21 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
 
 #[test]
 fn running_ahead_of_the_host_changes_no_answer() {
+    // With no sampling kernel, the host draws every token before the next step.
+    let serial = || Emulator { is_serial: true, ..Emulator::default() };
+    let in_turn = Emulator { missing: Some("sample"), ..serial() };
+    let on_host = Served::new("qwen3-vl", &in_turn, ROOMY);
     // The small cache preempts sequences whose tokens are still on the device.
     for blocks in [64, 6] {
-        let gpu = Emulator::default();
+        let gpu = serial();
         let served = Served::new("qwen3-vl", &gpu, Limits { blocks, ..ROOMY });
         let request = |case, temperature, stopping| {
-            let sampling = Sampling { temperature, top_k: Some(9), top_p: 0.9, ..Sampling::PLAIN };
+            let filters = Sampling { temperature, top_k: Some(9), top_p: 0.9, ..Sampling::PLAIN };
+            let sampling = Sampling { frequency_penalty: 0.4 * temperature, ..filters };
             Request { sampling, stopping, ..served.request(case) }
         };
         let early_stop = || Stopping {
-            tokens: [served.cases["steered"].tokens[3]].into(),
+            tokens: [served.cases.by_name["steered"].tokens[3]].into(),
             min_tokens: 1,
             ..Stopping::after(30)
         };
@@ -187,13 +148,14 @@ fn running_ahead_of_the_host_changes_no_answer() {
                 request("steered", 0.7, Stopping::after(33)),
             ]
         };
-        let alone = requests().map(|request| served.answers([with_logprobs(request)]));
+        let alone = requests().map(|request| on_host.answers([request]));
         assert!(alone[2][0].len() <= 4);
         for (together, [alone]) in served.answers(requests()).iter().zip(&alone) {
             assert_eq!(texts(together), texts(alone), "with {blocks} blocks");
         }
         assert!(gpu.take_traffic().replays_ahead > 20);
     }
+    assert_eq!(in_turn.take_traffic().replays_ahead, 0);
 }
 
 #[test]
@@ -208,9 +170,6 @@ fn a_kernel_that_is_wrong_or_missing_is_replaced() {
     for gpu in gpus.into_iter().chain(others) {
         let served = Served::new("qwen3-vl", &gpu, Limits { sequences: 1, ..ROOMY });
         served.assert_agrees("steered");
-        let [plain, host] =
-            served.answers([served.request("steered"), with_logprobs(served.request("steered"))]);
-        assert_eq!(texts(&plain), texts(&host));
         // The rest stay in use.
         gpu.take_traffic();
         served.assert_agrees("chat");

@@ -1,4 +1,4 @@
-//! What a family does before its networks run. `tests/binary` checks the rest.
+//! What a family does before its decoder runs. `tests/binary` checks the rest.
 
 use std::path::Path;
 
@@ -52,6 +52,24 @@ fn wide_tall_and_tiny_pictures_match_the_reference_processors() {
             assert!(worst <= Some(2), "{name} in {folder:?} is off by {worst:?}");
         }
     }
+}
+
+#[test]
+fn tiles_encoded_together_are_as_they_are_alone() -> anyhow::Result<()> {
+    for folder in folders() {
+        let options = Options { name: folder.display().to_string(), ..Options::default() };
+        let (model, prompter) = model::load(&options, kernels::portable(Device::Cpu, DType::F32))?;
+        let prompts = ["wide", "tall", "speck"].map(|picture| ask(&prompter, picture, ""));
+        let tiles = prompts.each_ref().map(|prompt| &prompt.tiles[0].pixels);
+        let together = model.encode(&tiles, &())?;
+        assert_eq!(together.len(), tiles.len());
+        for (tile, batched) in tiles.into_iter().zip(together) {
+            let alone = model.encode(&[tile], &())?.remove(0);
+            let worst = (alone - batched)?.abs()?.max_all()?.to_scalar::<f32>()?;
+            assert!(worst < 1e-4, "{folder:?} is off by {worst}");
+        }
+    }
+    Ok(())
 }
 
 #[test]

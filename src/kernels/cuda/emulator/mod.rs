@@ -61,6 +61,8 @@ pub struct Emulator {
     pub idle: Option<&'static str>,
     /// Replays do nothing.
     pub idle_graphs: bool,
+    /// It runs one block at a time. So attention is never split, and rounds alike in any batch.
+    pub is_serial: bool,
     /// Once set, waiting for tokens fails, as it does after a fault.
     pub faulted: Arc<AtomicBool>,
     pub meter: Arc<Mutex<Meter>>,
@@ -91,7 +93,7 @@ impl Driver for Emulator {
 
     /// Few, so that small tests run both split and whole.
     fn blocks_at_once(&self, _: &str, _: u32) -> Result<usize> {
-        Ok(9)
+        Ok(if self.is_serial { 1 } else { 9 })
     }
 
     /// NaNs, so that reading what was never written shows.
@@ -142,8 +144,9 @@ impl Driver for Emulator {
                 let bytes =
                     unsafe { std::slice::from_raw_parts(address as *const u8, 2 * k * columns) };
                 Tensor::from_raw_buffer(bytes, dtype, &[columns, k], &Device::Cpu)?
-                    .to_dtype(DType::F32)
+                    .to_dtype(DType::F64)
             };
+            // In f64, the order of the sums cannot show, so a row does not depend on its batch.
             let product = read(b, n)?.matmul(&read(a, m)?.t()?)?.to_dtype(dtype)?;
             // SAFETY: as above.
             product.write_bytes(&mut unsafe {

@@ -1,4 +1,5 @@
 //! What passes between the host and the emulated GPU. With no GPU to time, tests count this.
+//! It sees what goes through the `Driver`, and so not candle's own operations and copies.
 
 /// Since the last [`super::Emulator::take_traffic`].
 #[derive(Clone, Copy, Debug, Default)]
