@@ -79,7 +79,7 @@ impl Bench<'_> {
             let plain_rounds = repeats.iter().map(|own| &own[Kind::Plain as usize]);
             Spread::of(plain_rounds.map(|round| Spread::of(round.iter().map(figure)).median))
         };
-        Ok(Row {
+        let row = Row {
             clients,
             first_token_ms: typical(&|own| 1e3 * own.first_token),
             stream_tokens_per_second: typical(&|own| {
@@ -89,7 +89,12 @@ impl Bench<'_> {
             steered_to_unsteered: to_plain(Kind::Steered),
             logprobs_to_plain: to_plain(Kind::Logprobs),
             schema_to_plain: to_plain(Kind::Schema),
-        })
+        };
+        // So that a run that is cut short still tells something.
+        let (first_token_ms, total) =
+            (row.first_token_ms.median, row.total_tokens_per_second.median);
+        tracing::info!("first token in {first_token_ms:.0} ms, {total:.1} tokens/s in all");
+        Ok(row)
     }
 
     /// Every other repeat runs backwards, so that drift favours no kind.

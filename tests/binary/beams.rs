@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CASES, Server, assert_has, cache_of, status_and_json, streamed_text, text_of, tokens_of, with,
+    CASES, Server, assert_has, assert_same_tokens, bytes_of, cache_of, status_and_json,
+    streamed_text, text_of, with,
 };
 
 #[derive(Deserialize)]
@@ -26,11 +27,12 @@ impl Search {
 
     fn check(&self, server: &Server) {
         let response = server.chat(&self.request());
-        let bytes = |choice: &Value| -> Vec<_> {
-            tokens_of(&json!({"choices": [choice]})).into_iter().map(|token| token.0).collect()
-        };
-        let answers: Vec<_> = response["choices"].as_array().unwrap().iter().map(bytes).collect();
-        assert_eq!(answers, self.answers, "{} with {}", self.case, self.fields);
+        let choices = response["choices"].as_array().unwrap();
+        let name = format!("{} with {}", self.case, self.fields);
+        assert_eq!(choices.len(), self.answers.len(), "{name}");
+        for (choice, expected) in choices.iter().zip(&self.answers) {
+            assert_same_tokens(&bytes_of(&json!({"choices": [choice]})), expected, &name);
+        }
     }
 }
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    CASES, Case, Server, assert_has, assert_refused, cache_of, finish, pti, streamed_text, tensor,
-    text_of, tokens_of, wait_until, with,
+    CASES, Case, Server, assert_has, assert_refused, assert_same_tokens, bytes_of, cache_of,
+    finish, pti, streamed_text, tensor, text_of, tokens_of, wait_until, with,
 };
 
 const VTI: &str = "--vti-directions decoding/vti.safetensors";
@@ -42,7 +42,7 @@ fn all_share_a_batch_with_ordinary_requests_through_preemption() {
         let (server, mut cases) =
             (Server::tiny(&format!("{VTI} {size} --step-tokens 16")), cases());
         let ordinary = with(&cases["vcd with pti"].request(), json!({"decoding": null}));
-        let alone = Server::tiny("--step-tokens 16").chat(&ordinary)["choices"].take();
+        let alone = bytes_of(&Server::tiny("--step-tokens 16").chat(&ordinary));
         cases.retain(|name, _| takes_opera || !name.contains("opera"));
         let (server, ordinary, alone) = (&server, &ordinary, &alone);
         std::thread::scope(|scope| {
@@ -54,7 +54,7 @@ fn all_share_a_batch_with_ordinary_requests_through_preemption() {
                 });
                 scope.spawn(move || {
                     (0..3).for_each(|_| {
-                        assert_eq!(text_of(&server.chat(ordinary)), alone[0]["message"]["content"])
+                        assert_same_tokens(&bytes_of(&server.chat(ordinary)), alone, "ordinary");
                     })
                 });
             }
@@ -110,7 +110,7 @@ fn they_stream_sample_search_and_keep_to_a_schema() {
 }
 
 #[test]
-fn companions_are_counted_and_cancelled_with_their_owner() {
+fn the_lanes_of_an_answer_are_counted_and_cancelled_as_one() {
     let server = Server::tiny("--max-sequences 1");
     let client = server.begin(&with(
         &cases()["vcd"].request(),

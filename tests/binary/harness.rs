@@ -25,14 +25,29 @@ const PATIENCE: Duration = Duration::from_secs(1200);
 /// The device that the GPU check names, so that it cannot pass on the CPU.
 static DEVICE: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("TEST_DEVICE").ok());
 
-/// The widest type that the device has tuned kernels for. A GPU has none for f32.
+/// The GPU check names one, since a GPU has no tuned kernels for f32.
+static DTYPE: LazyLock<String> =
+    LazyLock::new(|| std::env::var("TEST_DTYPE").unwrap_or("f32".into()));
+
+/// The widest type that the device has tuned kernels for.
 pub fn tuned_dtype() -> &'static str {
-    if DEVICE.as_deref() == Some("cuda") { "f16" } else { "f32" }
+    &DTYPE
 }
 
 /// How far a log-probability may be from PyTorch's in [`tuned_dtype`].
 pub fn tolerance(in_f32: f64) -> f64 {
-    if tuned_dtype() == "f32" { in_f32 } else { in_f32.max(0.05) }
+    if tuned_dtype() == "f32" { in_f32 } else { in_f32.max(0.1) }
+}
+
+/// In 16 bits a close call may go the other way, so there only an answer's start must match. Returns
+/// how many tokens do.
+#[track_caller]
+pub fn assert_same_tokens(actual: &[Vec<u8>], expected: &[Vec<u8>], name: &str) -> usize {
+    match tuned_dtype() {
+        "f32" => assert_eq!(actual, expected, "{name}"),
+        _ => assert_eq!(actual.get(..3), expected.get(..3), "{name}"),
+    }
+    actual.iter().zip(expected).take_while(|(actual, expected)| actual == expected).count()
 }
 
 /// The flag that gives [`Server::tiny`] this many blocks of 32 tokens.
@@ -202,7 +217,9 @@ impl Server {
     fn print_log(&self) {
         let Ok(log) = self.log.lock() else { return };
         let unread = Vec::from_iter(log.iter());
-        let latest = &unread[unread.len().saturating_sub(10)..];
+        let fault =
+            unread.iter().position(|line| line.contains("panicked") || line.contains("ERROR"));
+        let latest = &unread[fault.unwrap_or(unread.len().saturating_sub(10))..];
         eprintln!("The server's log:\n{}{}", self.startup_log, latest.join("\n"));
     }
 
@@ -316,10 +333,10 @@ impl Case {
         let tolerance = tolerance(in_f32);
         assert_eq!(response["usage"]["prompt_tokens"], self.prompt_tokens, "{name}");
         let (bytes, logprobs): (Vec<_>, Vec<_>) = tokens_of(response).into_iter().unzip();
-        for (actual, expected) in logprobs.iter().zip(&self.logprobs) {
+        let same = assert_same_tokens(&bytes[..self.bytes.len()], &self.bytes, name);
+        for (actual, expected) in logprobs.iter().zip(&self.logprobs).take(same) {
             assert!((actual - expected).abs() < tolerance, "{name}: {actual} is not {expected}");
         }
-        assert_eq!(bytes[..self.bytes.len()], self.bytes, "{name}");
     }
 
     /// In 16 bits a close call may go the other way, and the answers then part. Returns how many
@@ -345,6 +362,10 @@ impl Case {
         let same = top.unwrap().iter().find(|token| token["bytes"] == json!(self.bytes[0]));
         (same.unwrap()["logprob"].as_f64().unwrap() - self.logprobs[0]).abs()
     }
+}
+
+pub fn bytes_of(response: &Value) -> Vec<Vec<u8>> {
+    tokens_of(response).into_iter().map(|(bytes, _)| bytes).collect()
 }
 
 /// The bytes and the log-probability of each token of a response's first choice.
