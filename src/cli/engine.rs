@@ -53,7 +53,7 @@ impl EngineArgs {
             prompter.context_length
         );
         prompter.context_length = wanted;
-        let limits = self.wishes(gpu_memory_fraction).limits(&model, prompter)?;
+        let limits = self.requested_limits(gpu_memory_fraction).limits(&model, prompter)?;
         let cache_tokens = limits.blocks * BLOCK_TOKENS;
         if cache_tokens < wanted {
             ensure!(
@@ -71,7 +71,7 @@ impl EngineArgs {
         Engine::start(executor, prompter.vocabulary.clone())
     }
 
-    fn wishes(&self, memory_fraction: f64) -> RequestedLimits {
+    fn requested_limits(&self, memory_fraction: f64) -> RequestedLimits {
         RequestedLimits {
             context_length: self.max_model_len.map(NonZeroUsize::get),
             kv_cache_size: self.kv_cache_size,

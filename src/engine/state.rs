@@ -31,6 +31,10 @@ pub struct LaneState {
 }
 
 impl State {
+    pub fn cache_salt(&self) -> &str {
+        self.request.cache_salt.as_deref().unwrap_or_default()
+    }
+
     pub fn is_over(&self) -> bool {
         matches!(self.picker, Picker::Over) || self.events.is_closed()
     }
@@ -89,7 +93,7 @@ impl Group<State> {
             wants_logits: piece.samples,
             hook: lane.decoder.as_ref().filter(|_| sequence.sealed || lane.hooks_stem),
             tower_hooks: &lane.tower,
-            cache_salt: self.state.request.cache_salt.as_deref().unwrap_or_default(),
+            cache_salt: self.state.cache_salt(),
             held_tile: held_tile.as_ref(),
         }
     }

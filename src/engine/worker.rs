@@ -13,7 +13,7 @@ use super::state::{Searched, State, start_lanes};
 use super::{Load, Next, Output, Submission};
 use crate::executor::{Executor, Step};
 use crate::model::Notes;
-use crate::prompt::Vocabulary;
+use crate::prompt::{Tile, Vocabulary};
 
 pub struct Worker {
     pub load: watch::Sender<Load>,
@@ -63,7 +63,9 @@ impl Worker {
     /// takes those tokens, and so knows the masks and penalties that this step's draws need.
     pub fn step(&mut self) -> Result<()> {
         self.scheduler.remove(State::is_over);
-        let plan = self.scheduler.schedule();
+        let is_encoded =
+            |state: &State, tile: &Tile| self.executor.has_encoded(tile, state.cache_salt());
+        let plan = self.scheduler.schedule(&is_encoded);
         self.publish_load();
         let ready = self.compute(&plan)?;
         self.collect()?;

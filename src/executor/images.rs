@@ -25,6 +25,10 @@ impl ImageCache {
         blake3::keyed_hash(tile.as_bytes(), salt.as_bytes())
     }
 
+    pub fn contains(&self, key: &blake3::Hash) -> bool {
+        self.tiles.contains_key(key)
+    }
+
     /// Counts as a use.
     pub fn get(&mut self, key: &blake3::Hash) -> Option<Tensor> {
         let encoded = self.remove(key)?;

@@ -15,6 +15,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::kernels::{Draw, KvCache, Pick, Sampler, Segment};
 use crate::model::{Batch, Hooked, Model};
+use crate::prompt::Tile;
 pub use ahead::DrawId;
 use ahead::RunAhead;
 pub use device::{DeviceChoice, Placement, Profile};
@@ -54,6 +55,11 @@ impl Executor {
     /// Since the start.
     pub fn tiles_encoded(&self) -> u64 {
         self.tiles.encoded
+    }
+
+    /// Whether the next step would find the tile in the image cache.
+    pub fn has_encoded(&self, tile: &Tile, cache_salt: &str) -> bool {
+        self.tiles.has(tile, cache_salt)
     }
 
     /// Gives an outcome for each chunk. On a GPU it only queues the work.

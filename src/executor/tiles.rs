@@ -34,6 +34,10 @@ impl Tiles {
         Self { encoded: 0, cache: ImageCache::new(cache_bytes) }
     }
 
+    pub fn has(&self, tile: &Tile, cache_salt: &str) -> bool {
+        self.cache.contains(&ImageCache::key(&tile.hash, cache_salt))
+    }
+
     /// For each chunk, the encodings of the tiles that it has a position in.
     pub fn encode(&mut self, model: &Model, chunks: &[Chunk]) -> Result<Vec<Vec<Tensor>>> {
         let mut new_tiles = Vec::new();

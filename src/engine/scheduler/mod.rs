@@ -14,7 +14,7 @@ use super::blocks::BlockPool;
 use super::sequence::{Group, Sequence, stem_block};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
-use crate::prompt::Prompt;
+use crate::prompt::{Prompt, Tile};
 use paging::{
     NoRoom, blocks_needed, grow, make_room, release_blocks, rewind, seal, share_stem,
     take_cached_blocks,
@@ -61,6 +61,9 @@ struct Budget {
     tokens: usize,
     tiles: usize,
 }
+
+/// Whether a tile's encoding is at hand for the group with this state, so that it needs no tower.
+pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 
 pub struct Scheduler<T> {
     /// Oldest first. All are older than all that wait.
@@ -114,13 +117,13 @@ impl<T> Scheduler<T> {
         debug_assert!(!self.running.is_empty() || self.pool.available() == self.limits.blocks);
     }
 
-    pub fn schedule(&mut self) -> Plan {
+    pub fn schedule(&mut self, is_encoded: IsEncoded<T>) -> Plan {
         let mut plan = Plan::default();
         let mut budget = Budget { tokens: self.limits.step_tokens, tiles: self.limits.step_tiles };
         let mut next = SequenceIndex::default();
         let mut admitting = true;
         while budget.tokens > 0 && (next.group < self.running.len() || admitting && self.admit()) {
-            match self.advance(next, &mut budget, &mut plan) {
+            match self.advance(next, &mut budget, &mut plan, is_encoded) {
                 Ok(()) if next.lane + 1 < self.running[next.group].sequences.len() => {
                     next.lane += 1
                 }
@@ -208,6 +211,7 @@ impl<T> Scheduler<T> {
         index: SequenceIndex,
         budget: &mut Budget,
         plan: &mut Plan,
+        is_encoded: IsEncoded<T>,
     ) -> Result<(), NoRoom> {
         let group = &mut self.running[index.group];
         let sequence = &mut group.sequences[index.lane];
@@ -218,7 +222,11 @@ impl<T> Scheduler<T> {
         if self.is_next_block_coming(index) {
             return Ok(());
         }
-        let sequence = &mut self.running[index.group].sequences[index.lane];
+        let Group { sequences, state, .. } = &mut self.running[index.group];
+        let sequence = &mut sequences[index.lane];
+        // A private sequence may have a hook in its tower, and then bypasses the image cache.
+        let is_private = sequence.is_private;
+        let is_new = |tile: &Tile| is_private || !is_encoded(state, tile);
         let (computed, stem) = (sequence.trunk().computed, sequence.prompt.stem_len());
         if computed >= stem && !sequence.sealed {
             seal(&mut self.pool, sequence, plan)?;
@@ -228,12 +236,12 @@ impl<T> Scheduler<T> {
         // Nothing is promised until every branch has room, since the sequence may be preempted.
         let (mut pieces, mut left) = (Vec::new(), *budget);
         for branch in 0..active {
-            let (mut tokens, mut new_tiles) = next_tokens(sequence, branch, left);
+            let (mut tokens, mut new_tiles) = next_tokens(sequence, branch, left, &is_new);
             if self.limits.step_tiles == 1
                 && !sequence.sealed
                 && plan.pieces.iter().any(|piece| piece.samples)
             {
-                (tokens, new_tiles) = (encoding_or_tokens(sequence, tokens), left.tiles);
+                (tokens, new_tiles) = (encoding_or_tokens(sequence, tokens, &is_new), left.tiles);
             }
             if !tokens.is_empty() {
                 make_room(&mut self.pool, &mut sequence.branches[branch], &tokens, plan)?;
@@ -266,21 +274,39 @@ impl<T> Scheduler<T> {
     }
 }
 
+/// The tiles among `tokens` that the tower has to encode.
+fn tiles_to_encode<'a>(
+    sequence: &'a Sequence,
+    tokens: &'a Range<usize>,
+    is_new: &'a dyn Fn(&Tile) -> bool,
+) -> impl Iterator<Item = &'a Tile> {
+    sequence.prompt.tiles_in(tokens).skip(sequence.holds_tile.into()).filter(|tile| is_new(tile))
+}
+
 /// The branch's next tokens that the budget allows, and how many tiles they need encoded.
-fn next_tokens(sequence: &Sequence, branch: usize, budget: Budget) -> (Range<usize>, usize) {
+fn next_tokens(
+    sequence: &Sequence,
+    branch: usize,
+    budget: Budget,
+    is_new: &dyn Fn(&Tile) -> bool,
+) -> (Range<usize>, usize) {
     let start = sequence.branches[branch].computed;
     let wanted = start..sequence.goal(branch).min(start.saturating_add(budget.tokens));
-    let mut tiles = sequence.prompt.tiles_in(&wanted).skip(usize::from(sequence.holds_tile));
+    let mut tiles = tiles_to_encode(sequence, &wanted, is_new);
     let affordable = tiles.by_ref().take(budget.tiles).count();
     let end = tiles.next().map_or(wanted.end, |tile| tile.positions.start.max(start));
     (start..end, affordable)
 }
 
 /// Beside a running stream, a tile's encoding and its tokens take a step each, to shorten the pause.
-fn encoding_or_tokens(sequence: &Sequence, chunk: Range<usize>) -> Range<usize> {
-    let next = sequence.prompt.tiles_in(&chunk).nth(sequence.holds_tile.into());
+fn encoding_or_tokens(
+    sequence: &Sequence,
+    chunk: Range<usize>,
+    is_new: &dyn Fn(&Tile) -> bool,
+) -> Range<usize> {
+    let next = tiles_to_encode(sequence, &chunk, is_new).next().map(|tile| tile.positions.start);
     match next {
-        Some(tile) => chunk.start..chunk.end.min(tile.positions.start.max(chunk.start + 1)),
+        Some(start) => chunk.start..chunk.end.min(start.max(chunk.start + 1)),
         None => chunk,
     }
 }

@@ -216,7 +216,7 @@ impl Simulation<'_> {
             );
         };
 
-        let plan = self.scheduler.schedule();
+        let plan = self.scheduler.schedule(&|_, _| false);
         // Every group becomes the oldest in its turn, so none starves.
         assert!(self.scheduler.running[0].id == oldest && plan.pieces[0].of.group == 0);
         self.execute(&plan);
@@ -379,7 +379,7 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
     for (parts, steps) in [(&[(3, 0, false)][..], 2), (&PHOTO, 5)] {
         scheduler.add(vec![Job::new(parts, Some(1), 0).sequence()], ());
         for _ in 0..steps {
-            let plan = scheduler.schedule();
+            let plan = scheduler.schedule(&|_, _| false);
             scheduler.complete(&plan);
             if plan.pieces[0].samples {
                 scheduler.grow(0, &[(0, 7)]);
@@ -391,11 +391,24 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
 }
 
 #[test]
+fn questions_about_an_encoded_photo_share_a_step() {
+    for (is_encoded, answered) in [(true, 5), (false, 1)] {
+        let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
+        for question in 0..5 {
+            let parts = [(5, 0, false), (20, 0, true), (9, question, false)];
+            scheduler.add(vec![Job::new(&parts, None, 0).sequence()], ());
+        }
+        let plan = scheduler.schedule(&|_, _| is_encoded);
+        assert_eq!(plan.pieces.iter().filter(|piece| piece.samples).count(), answered);
+    }
+}
+
+#[test]
 fn only_a_shift_keeps_the_last_prompt_token_out_of_the_stems_step() {
     for (strength, tokens, samples) in [(None, 0..STEM + 1, true), (Some(1), 0..STEM, false)] {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, step_tiles: 2, ..ROOMY });
         scheduler.add(vec![Job::new(&PHOTO, strength, 0).sequence()], ());
-        let piece = scheduler.schedule().pieces.remove(0);
+        let piece = scheduler.schedule(&|_, _| false).pieces.remove(0);
         assert_eq!((piece.tokens, piece.samples), (tokens, samples));
     }
 }
