@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::gpu::Gpu;
 use super::launch::{List, Order, Sample};
-use crate::kernels::sampling::best_first;
+use crate::kernels::sampling::scores::best_first;
 use crate::kernels::{Draw, Drawn, Logprobs, Pick, Sampler, Scored};
 
 /// A token and its log-probability.

@@ -2,14 +2,14 @@
 
 mod adjustments;
 mod filters;
-mod scores;
+pub(super) mod scores;
 
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{Pending, moved};
 pub use adjustments::{Adjustments, Bias, Penalty};
 pub use filters::Filters;
-pub use scores::{Scored, best, best_first, likeliest, log_softmax};
+pub use scores::{Scored, best, likeliest, log_softmax};
 
 /// How to pick from one row of logits.
 pub struct Draw<'a> {
