@@ -1,7 +1,6 @@
 //! Steps that are run before any request, to check graph replay and to measure memory.
 
 use candle_core::{Result, Tensor};
-use image::RgbImage;
 
 use super::Limits;
 use super::tiles::Tiles;
@@ -10,6 +9,7 @@ use crate::kernels::{
 };
 use crate::model::{Batch, Model};
 use crate::prompt::Position;
+use crate::prompt::layouts::Cut;
 
 /// Of each row's logits, so that checking a large batch stays quick.
 const LOGITS_COMPARED: usize = 512;
@@ -45,13 +45,13 @@ fn replay_error(model: &Model, cache: &mut dyn KvCache, rows: usize) -> Result<f
 /// largest graph.
 pub fn rehearse_largest_step(
     model: &Model,
-    (tile, tile_tokens): (RgbImage, usize),
+    tile: Cut,
     limits: Limits,
     context_length: usize,
 ) -> Result<Box<dyn KvCache>> {
     let mut cache = model.kv_cache(1)?;
     // A step's tokens cover whole tiles, and may reach into one more at either end.
-    let tiles = vec![&tile; limits.step_tiles.min(limits.step_tokens / tile_tokens + 2)];
+    let tiles = vec![&*tile.pixels; limits.step_tiles.min(limits.step_tokens / tile.tokens + 2)];
     let _encoded = Tiles::new(0).run_tower(model, &tiles, &())?;
     // Nobody reads the results, so one block can stand for all.
     let blocks = vec![0; context_length.div_ceil(BLOCK_TOKENS)];

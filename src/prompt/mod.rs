@@ -7,10 +7,12 @@ mod template;
 mod vocabulary;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use image::RgbImage;
 use serde::{Deserialize, Serialize};
 
+pub use layouts::Arrangement;
 pub use picture::{ImageFile, PictureError, decode_picture};
 pub use prompter::Prompter;
 pub use template::ChatTemplate;
@@ -51,6 +53,8 @@ pub enum Content {
 pub enum Picture {
     Encoded(ImageFile),
     Pixels(RgbImage),
+    /// From an earlier prompt, so it keeps the detail that it had there.
+    Arranged(Arc<Arrangement>),
 }
 
 /// How finely a picture is read, by a model that has a choice.
@@ -89,7 +93,7 @@ pub struct Tile {
     pub positions: Range<usize>,
     /// If its tokens have positions in two dimensions, how many make a row.
     pub columns: Option<usize>,
-    pub pixels: RgbImage,
+    pub pixels: Arc<RgbImage>,
     /// Of its size and final pixels, and so of every setting that produced them.
     pub hash: blake3::Hash,
 }

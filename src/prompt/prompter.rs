@@ -55,6 +55,15 @@ impl Prompter {
 
     /// A prompt that goes on with the start of its answer.
     pub fn with_answer(&self, messages: &[Message], answer: &str) -> Result<Prompt, PromptError> {
+        self.with_pictures(messages, answer).map(|(prompt, _)| prompt)
+    }
+
+    /// Gives each picture too, so that another prompt about it need not decode, resize or hash it.
+    pub fn with_pictures(
+        &self,
+        messages: &[Message],
+        answer: &str,
+    ) -> Result<(Prompt, Vec<Arc<Arrangement>>), PromptError> {
         let contents = || messages.iter().flat_map(|message| &message.content);
         let text_bytes = contents().map(|part| match part {
             Content::Text(text) => text.len(),
@@ -69,10 +78,12 @@ impl Prompter {
             (Vec::new(), self.vocabulary.text(self.vocabulary.placeholder));
         for part in contents() {
             let Content::Image(picture, detail) = part else { continue };
-            let arrange = |pixels: &_| self.layout.arrange(pixels, *detail, &placeholder);
+            let arrange =
+                |pixels: &_| self.layout.arrange(pixels, *detail, &placeholder).map(Arc::new);
             let arrangement = match picture {
                 Picture::Pixels(pixels) => arrange(pixels),
                 Picture::Encoded(file) => file.decode().and_then(|pixels| arrange(&pixels)),
+                Picture::Arranged(known) => Ok(known.clone()),
             };
             let number = arrangements.len() + 1;
             let arrangement =
@@ -89,43 +100,54 @@ impl Prompter {
         if tokens.last().is_none_or(|&last| last == self.vocabulary.placeholder) {
             return Err(PromptError::Template("the prompt does not end in text".into()));
         }
-        let tiles = self.place_tiles(&tokens, arrangements);
+        let tiles = self.place_tiles(&tokens, &arrangements);
         // Qwen's rule: one less than twice the power of two that the length needs.
         let needed = self.stretch_after.map_or(1, |length| tokens.len().div_ceil(length.max(1)));
-        Ok(Prompt { tokens, tiles, stretch: 2 * needed.next_power_of_two() as u32 - 1 })
+        let stretch = 2 * needed.next_power_of_two() as u32 - 1;
+        Ok((Prompt { tokens, tiles, stretch }, arrangements))
     }
 
-    /// What the tower makes of a picture larger than any model reads, and its count of tokens.
-    pub fn largest_tile(&self) -> Result<(RgbImage, usize), PictureError> {
+    /// The tokens of text that an answer to `prompt` is to begin with.
+    pub fn answer_start(&self, prompt: &Prompt, text: &str) -> Result<Vec<u32>, PromptError> {
+        self.check_length(prompt.tokens.len() + self.vocabulary.fewest_tokens(text.len()))?;
+        // After a prompt that ends like "Assistant:", the model's own answers begin with a space.
+        let ending = self.vocabulary.text(prompt.tokens[prompt.stem_len()]);
+        let needs_space = !ending.ends_with(char::is_whitespace)
+            && text.starts_with(|c: char| !c.is_whitespace());
+        let spaced = if needs_space { &format!(" {text}") } else { text };
+        let tokens = self.vocabulary.encode_text(spaced).map_err(PromptError::Tokenizer)?;
+        self.check_length(prompt.tokens.len() + tokens.len())?;
+        Ok(tokens)
+    }
+
+    /// What the tower makes of a picture larger than any model reads.
+    pub fn largest_tile(&self) -> Result<Cut, PictureError> {
         let mut arrangement = self.layout.arrange(&RgbImage::new(4096, 4096), Detail::High, "")?;
-        let Cut { pixels, tokens, .. } = arrangement.cuts.swap_remove(0);
-        Ok((pixels, tokens))
+        Ok(arrangement.cuts.swap_remove(0))
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), PromptError> {
         if tokens < self.context_length { Ok(()) } else { Err(PromptError::TooLong { tokens }) }
     }
 
-    fn place_tiles(&self, tokens: &[u32], arrangements: Vec<Arrangement>) -> Vec<Tile> {
+    fn place_tiles(&self, tokens: &[u32], arrangements: &[Arc<Arrangement>]) -> Vec<Tile> {
         let mut end = 0;
-        let place = |Cut { pixels, tokens: count, columns }| {
+        let place = |Cut { pixels, tokens: count, columns, hash }| {
             let gap = tokens[end..]
                 .iter()
                 .take_while(|&&token| token != self.vocabulary.placeholder)
                 .count();
             end += gap + count;
-            let mut hasher = blake3::Hasher::new();
-            hasher.update(&pixels.width().to_le_bytes()).update(pixels.as_raw());
-            Tile { positions: end - count..end, hash: hasher.finalize(), columns, pixels }
+            Tile { positions: end - count..end, hash, columns, pixels }
         };
-        arrangements.into_iter().flat_map(|arrangement| arrangement.cuts).map(place).collect()
+        arrangements.iter().flat_map(|arrangement| arrangement.cuts.clone()).map(place).collect()
     }
 }
 
 fn expand_placeholders(
     pieces: &mut [Piece],
     placeholder: &str,
-    arrangements: &[Arrangement],
+    arrangements: &[Arc<Arrangement>],
 ) -> Result<(), PromptError> {
     let mut found = 0;
     for piece in pieces {

@@ -60,7 +60,7 @@ fn tiles_encoded_together_are_as_they_are_alone() -> anyhow::Result<()> {
         let options = Options { name: folder.display().to_string(), ..Options::default() };
         let (model, prompter) = model::load(&options, kernels::portable(Device::Cpu, DType::F32))?;
         let prompts = ["wide", "tall", "speck"].map(|picture| ask(&prompter, picture, ""));
-        let tiles = prompts.each_ref().map(|prompt| &prompt.tiles[0].pixels);
+        let tiles = prompts.each_ref().map(|prompt| &*prompt.tiles[0].pixels);
         let together = model.encode(&tiles, &())?;
         assert_eq!(together.len(), tiles.len());
         for (tile, batched) in tiles.into_iter().zip(together) {

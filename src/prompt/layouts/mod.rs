@@ -5,6 +5,8 @@ mod resize;
 mod square;
 mod tiling;
 
+use std::sync::Arc;
+
 use image::RgbImage;
 
 use super::{Detail, PictureError};
@@ -34,11 +36,21 @@ pub struct Arrangement {
 }
 
 /// A tile that has no place in a prompt yet.
+#[derive(Clone)]
 pub struct Cut {
-    pub pixels: RgbImage,
     pub tokens: usize,
-    /// As in [`super::Tile`].
+    /// These three are as in [`super::Tile`].
     pub columns: Option<usize>,
+    pub pixels: Arc<RgbImage>,
+    pub hash: blake3::Hash,
+}
+
+impl Cut {
+    fn new(pixels: RgbImage, tokens: usize, columns: Option<usize>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&pixels.width().to_le_bytes()).update(pixels.as_raw());
+        Self { tokens, columns, pixels: Arc::new(pixels), hash: hasher.finalize() }
+    }
 }
 
 impl Arrangement {

@@ -43,7 +43,7 @@ impl ImageLayout for Native {
         );
         let (columns, rows) = (columns as usize, rows as usize);
         Ok(Arrangement::whole(
-            Cut { pixels: pixels.into_owned(), tokens: columns * rows, columns: Some(columns) },
+            Cut::new(pixels.into_owned(), columns * rows, Some(columns)),
             placeholder,
         ))
     }

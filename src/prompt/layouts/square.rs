@@ -70,6 +70,6 @@ impl ImageLayout for Square {
                 square
             }
         };
-        Ok(Arrangement::whole(Cut { pixels, tokens: self.tokens, columns: None }, placeholder))
+        Ok(Arrangement::whole(Cut::new(pixels, self.tokens, None), placeholder))
     }
 }

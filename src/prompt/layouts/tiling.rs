@@ -42,7 +42,7 @@ impl ImageLayout for Tiling {
         }
         let _ = write!(text, "{AROUND}<global-img>{positions}{AROUND}");
         tiles.push(resize(&whole, (side, side), Lanczos).into_owned());
-        let cut = |pixels| Cut { pixels, tokens: self.tokens_per_tile, columns: None };
+        let cut = |pixels| Cut::new(pixels, self.tokens_per_tile, None);
         Ok(Arrangement { text, cuts: tiles.into_iter().map(cut).collect() })
     }
 }

@@ -93,6 +93,11 @@ impl Vocabulary {
         self.table.special_ids.binary_search(&token).is_ok()
     }
 
+    /// Text from the middle of a conversation, in which nothing is special.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.table.encoder.encode(text, false)
+    }
+
     /// A lower bound on the tokens in this many bytes of text.
     pub(super) fn fewest_tokens(&self, bytes: usize) -> usize {
         bytes / self.longest_token
