@@ -16,6 +16,7 @@ mod labels;
 mod model;
 mod progress;
 mod prompt;
+mod service;
 mod steering;
 
 pub use cli::run;

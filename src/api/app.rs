@@ -11,14 +11,12 @@ use super::images::Fetcher;
 use super::metrics::Metrics;
 use super::prepare::Turns;
 use super::{Settings, unix_time};
-use crate::decoding::Methods;
-use crate::engine::{Engine, Grammars, Load};
-use crate::prompt::Prompter;
-use crate::steering::Library;
+use crate::engine::Load;
+use crate::service::Service;
 
 pub struct App {
     /// Empty while the model loads.
-    pub service: OnceLock<Service>,
+    pub service: OnceLock<Arc<Service>>,
     pub phase: watch::Sender<Phase>,
     pub(super) settings: Settings,
     pub(super) model_name: String,
@@ -38,32 +36,6 @@ pub enum Phase {
     Closed,
 }
 
-/// What comes with a loaded model.
-pub struct Service {
-    /// Each request takes the one that is here when it arrives.
-    pub catalog: watch::Sender<Arc<Catalog>>,
-    pub(super) prompter: Prompter,
-    pub(super) grammars: Grammars,
-    pub(super) engine: Engine,
-}
-
-/// What a request can choose from.
-pub struct Catalog {
-    pub library: Library,
-    pub methods: Methods,
-}
-
-impl Service {
-    pub fn new(prompter: Prompter, catalog: Catalog, engine: Engine) -> Self {
-        let grammars = Grammars::new(prompter.vocabulary.clone());
-        Self { catalog: watch::Sender::new(Arc::new(catalog)), prompter, grammars, engine }
-    }
-
-    pub(super) fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.borrow().clone()
-    }
-}
-
 impl App {
     pub fn new(settings: Settings, model_name: String) -> anyhow::Result<Self> {
         Ok(Self {
@@ -79,18 +51,18 @@ impl App {
         })
     }
 
-    pub(super) fn loaded(&self) -> Result<&Service, ApiError> {
+    pub(super) fn loaded(&self) -> Result<&Arc<Service>, ApiError> {
         let loading =
             || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading");
         self.service.get().ok_or_else(loading)
     }
 
     /// The service, if it takes new requests.
-    pub(super) fn admitting(&self) -> Result<&Service, ApiError> {
+    pub(super) fn admitting(&self) -> Result<&Arc<Service>, ApiError> {
         if *self.phase.borrow() == Phase::Open { self.loaded() } else { Err(ApiError::stopping()) }
     }
 
     pub(super) fn load(&self) -> Load {
-        self.service.get().map(|service| service.engine.load()).unwrap_or_default()
+        self.service.get().map(|service| service.load()).unwrap_or_default()
     }
 }

@@ -2,11 +2,11 @@
 
 mod access;
 mod admission;
-mod answer;
 mod app;
 mod body;
 mod chat;
 mod connections;
+mod delivery;
 mod error;
 mod images;
 mod log;
@@ -28,7 +28,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
-pub use app::{App, Catalog, Phase, Service};
+pub use app::{App, Phase};
 pub use connections::Connections;
 use error::ApiError;
 pub use settings::Settings;

@@ -1,4 +1,4 @@
-//! From a request's body to what the engine runs. All that can be wrong with a request shows here,
+//! From a request's body to the start of its answer. All that can be wrong with a request shows here,
 //! before any of the response is sent.
 
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use tokio::sync::Semaphore;
 use super::admission::Ticket;
 use super::error::ApiError;
 use super::request::{Asked, Fields, Messages};
-use super::{App, Catalog, Settings, body, images, models, unix_time};
-use crate::decoding::{Question, Spec};
-use crate::engine::{Beams, Grammar, Request, Sampling};
+use super::{App, Settings, body, images, models, unix_time};
+use crate::decoding::Spec;
 use crate::prompt::{ImageFile, PromptError, Vocabulary};
+use crate::service::{Answer, Catalog, Options, Refusal};
 use crate::steering::Shift;
 
 /// How many requests are parsed at once, and how many have their pictures decoded.
@@ -21,9 +21,6 @@ const AT_ONCE: u32 = 4;
 
 /// Large pictures take more of the decoding turns: one for this many bytes of pixels.
 const BYTES_PER_TURN: u64 = 128 << 20;
-
-/// So that one search leaves most of a step to others.
-const MOST_BRANCHES: usize = 80;
 
 /// Two queues, so that text and refusals do not wait behind photos.
 pub struct Turns {
@@ -44,8 +41,11 @@ pub struct Reply {
     pub created: u64,
     pub model: String,
     pub choices: usize,
+    pub prompt_tokens: usize,
     pub shift: Option<Shift>,
     pub streamed: bool,
+    /// Whether each token is sent as it is made. Beams send theirs at the end.
+    pub is_paced: bool,
     pub with_logprobs: bool,
     pub vocabulary: Arc<Vocabulary>,
 }
@@ -59,18 +59,14 @@ struct Checked {
     messages: Messages,
     model: String,
     catalog: Arc<Catalog>,
-    decoding: Option<Spec>,
-    shift: Option<Shift>,
-    beams: Option<Beams>,
-    sampling: Sampling,
-    grammar: Option<Grammar>,
+    options: Options,
 }
 
 pub async fn prepare<T: Send + 'static>(
     app: &Arc<App>,
     body: Body,
     read: Reader<T>,
-) -> Result<(Request, Reply, T), ApiError> {
+) -> Result<(Answer, Reply, T), ApiError> {
     app.admitting()?;
     let mut ticket = app.admission.ticket(app.load().running)?;
     let body = body::receive(body, &mut ticket, &app.settings).await?;
@@ -91,9 +87,9 @@ pub async fn prepare<T: Send + 'static>(
         Some(bytes) => (decoding, bytes.div_ceil(BYTES_PER_TURN).min(AT_ONCE.into()) as u32),
         None => (parsing, 1),
     };
-    let (request, reply) =
-        off_thread(app, queue, turns, |app| build(app, checked, files, ticket)).await?;
-    Ok((request, reply, rest))
+    let (answer, reply) =
+        off_thread(app, queue, turns, |app| start(app, checked, files, ticket)).await?;
+    Ok((answer, reply, rest))
 }
 
 async fn off_thread<T: Send + 'static>(
@@ -111,83 +107,63 @@ async fn off_thread<T: Send + 'static>(
     done.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
 }
 
-fn check(app: &App, Asked { fields, messages, schema }: Asked) -> Result<Checked, ApiError> {
+fn check(app: &App, Asked { fields, mut messages, schema }: Asked) -> Result<Checked, ApiError> {
     let service = app.loaded()?;
     let catalog = service.catalog();
     let (model, alias) = models::resolve(app, &catalog.library, fields.model.as_deref())?;
     let decoding =
         fields.decoding(alias, &catalog.methods)?.filter(|_| !messages.images.is_empty());
-    fields.choices()?;
+    let choices = fields.choices()?;
     if schema.is_some() {
         fields.check_ends_freely()?;
     }
-    Ok(Checked {
+    let options = Options {
+        answer_start: fields.continues()?.then(|| messages.take_answer_start()).transpose()?,
         shift: fields.shift(alias, &catalog.library)?,
         beams: fields.beams(decoding.as_ref().and_then(Spec::beams))?,
         sampling: fields.sampling(&service.prompter.vocabulary)?,
         grammar: schema.map(|schema| schema.compile(&service.grammars)).transpose()?,
-        fields,
-        messages,
-        model,
-        catalog,
+        cache_salt: fields.cache_salt.clone(),
         decoding,
-    })
+        choices,
+    };
+    Ok(Checked { fields, messages, model, catalog, options })
 }
 
-fn build(
+fn start(
     app: &App,
-    Checked { fields, messages, model, catalog, decoding, shift, beams, sampling, grammar }: Checked,
+    Checked { fields, messages, model, catalog, options }: Checked,
     files: Vec<ImageFile>,
     mut ticket: Ticket,
-) -> Result<(Request, Reply), ApiError> {
-    let (service, choices, param) = (app.loaded()?, fields.choices()?, messages.param);
+) -> Result<(Answer, Reply), ApiError> {
+    let (service, param) = (app.loaded()?, messages.param);
     let (vocabulary, context_length) =
         (&service.prompter.vocabulary, service.prompter.context_length);
-    let refusal = |error: PromptError| match error {
-        PromptError::TooLong { .. } => {
-            ApiError::context_overflow(param, context_length, error.to_string())
+    let conversation = service.read(messages.with(files)).map_err(Refusal::from);
+    let job = conversation.and_then(|own| service.prepare(&own, options, &catalog));
+    let job = job.map_err(|refusal| match refusal {
+        Refusal::Prompt(PromptError::TooLong { .. }) => {
+            ApiError::context_overflow(param, context_length, refusal.to_string())
         }
-        _ => ApiError::invalid(param, error),
-    };
-    let (messages, prompter) = (messages.with(files), &service.prompter);
-    let prompt = Arc::new(prompter.prepare(&messages).map_err(refusal)?);
-    let question = Question { prompt: &prompt, messages: &messages, prompter, seed: sampling.seed };
-    let method = decoding.map(|spec| catalog.methods.start(&spec, &question));
-    let method = method.transpose().map_err(refusal)?;
-    let each = method.as_ref().map_or(1, |method| method.branches_per_beam());
-    if beams.is_some_and(|beams| beams.count * each > MOST_BRANCHES) {
-        return Err(ApiError::invalid(
-            "decoding",
-            format!("`num_beams` times `candidates` must be at most {MOST_BRANCHES}"),
-        ));
-    }
-    let cache_room = service.engine.room(&prompt, beams, method.as_deref());
-    let stopping = fields.stopping(vocabulary, prompt.tokens.len(), context_length, cache_room)?;
-    let shift = shift.filter(|_| !prompt.tiles.is_empty());
-    let pixels: usize = prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
-    ticket.replace(pixels + (choices + 1) * size_of_val(&prompt.tokens[..]))?;
+        Refusal::Prompt(_) => ApiError::invalid(param, refusal),
+        Refusal::Option { name, .. } => ApiError::invalid(name, refusal),
+    })?;
+    let (options, prompt_tokens) = (&job.options, job.given_tokens());
+    let stopping = fields.stopping(vocabulary, prompt_tokens, context_length, job.cache_room())?;
+    let pixels: usize = job.prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
+    ticket.replace(pixels + (options.choices + 1) * prompt_tokens * size_of::<u32>())?;
 
     let reply = Reply {
         id: uuid::Uuid::new_v4().simple().to_string(),
         created: unix_time(),
         model,
-        choices,
-        shift: shift.clone(),
+        choices: options.choices,
+        prompt_tokens,
+        shift: options.shift.clone(),
         streamed: fields.stream == Some(true),
-        with_logprobs: sampling.top_logprobs.is_some(),
+        is_paced: options.beams.is_none(),
+        with_logprobs: options.sampling.top_logprobs.is_some(),
         vocabulary: vocabulary.clone(),
     };
-    let request = Request {
-        prompt,
-        method,
-        cache_salt: fields.cache_salt,
-        _ticket: Some(Box::new(ticket)),
-        shift,
-        choices,
-        beams,
-        sampling,
-        stopping,
-        grammar,
-    };
-    Ok((request, reply))
+    Ok((job.start(stopping, Arc::new(ticket)), reply))
 }

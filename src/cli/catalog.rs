@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::api::Catalog;
 use crate::decoding::{Methods, Spec, vti};
 use crate::model::Identity;
+use crate::service::Catalog;
 use crate::steering::{Library, Settings};
 
 #[derive(clap::Args)]

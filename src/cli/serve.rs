@@ -16,9 +16,10 @@ use super::config;
 use super::engine::EngineArgs;
 use super::logging::LogFormat;
 use super::model::ModelArgs;
-use crate::api::{self, App, Catalog, Connections, Phase, Service};
+use crate::api::{self, App, Connections, Phase};
 use crate::engine::Ended;
 use crate::model::Identity;
+use crate::service::{Catalog, Service};
 use crate::steering::{Shift, Strengths, TUNING};
 
 /// How long requests that cannot finish get to send their errors.
@@ -151,7 +152,7 @@ async fn reload_on(mut hangup: Signal, args: Arc<Args>, app: Arc<App>, identity:
         });
         match catalog {
             Ok(catalog) => {
-                app.service.wait().catalog.send_replace(Arc::new(catalog));
+                app.service.wait().replace_catalog(catalog);
                 tracing::info!("reloaded the directions and presets");
             }
             Err(error) => tracing::error!("keeping the old directions and presets: {error:#}"),
@@ -160,7 +161,7 @@ async fn reload_on(mut hangup: Signal, args: Arc<Args>, app: Arc<App>, identity:
 }
 
 impl Args {
-    fn load(&self) -> Result<(Service, Identity, Ended)> {
+    fn load(&self) -> Result<(Arc<Service>, Identity, Ended)> {
         let (model, mut prompter) = self.model.load()?;
         let (catalog, identity) = (self.catalog(&model.identity)?, model.identity.clone());
         let (engine, ended) =

@@ -14,12 +14,12 @@ use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::labels::LabelArgs;
 use super::model::{ModelArgs, fraction};
-use crate::api::Catalog;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
 use crate::eval::benchmarks::{Chair, Reader};
 use crate::eval::{Item, by_photo};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
+use crate::service::Service;
 
 #[derive(clap::Args)]
 pub struct ChairArgs {
@@ -142,12 +142,13 @@ impl TrialArgs {
         settings.insert("model".into(), self.model.describe()?);
         settings.insert("weights".into(), model.identity.fingerprint.clone().into());
         settings.insert("dtype".into(), model.kernels().precision().name().into());
-        let Catalog { library, methods } = self.catalog.load(&model.identity)?;
+        let catalog = self.catalog.load(&model.identity)?;
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
         let vti_digest = vti_file.as_deref().map(crate::files::digest);
         let (engine, _) =
             self.engine.start(model, &mut prompter, self.model.gpu_memory_fraction)?;
-        Ok((Local { engine, prompter, library, methods, vti_digest, asking }, settings))
+        let service = Service::new(prompter, catalog, engine);
+        Ok((Local { catalog: service.catalog(), service, vti_digest, asking }, settings))
     }
 }
 

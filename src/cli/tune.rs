@@ -104,7 +104,7 @@ pub fn run(args: Args) -> Result<()> {
             } else {
                 "none was ahead without looping or losing F1".into()
             };
-            let shift = local.library.default_shift().context("there are no directions")?;
+            let shift = local.catalog.library.default_shift().context("there are no directions")?;
             (
                 shift.at(Strengths::default()),
                 format!("Nothing beat the controls: of {tried}, {why}."),

@@ -64,12 +64,9 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(request: &Request) -> Self {
-        Self {
-            generated: 0,
-            counts: TokenCounts::new(&request.sampling, &request.prompt.tokens),
-            text: TextStream::default(),
-            grammar: request.grammar.clone(),
-        }
+        let mut counts = TokenCounts::new(&request.sampling, &request.prompt.tokens);
+        request.answer_start.iter().for_each(|&token| counts.record(token));
+        Self { generated: 0, counts, text: TextStream::default(), grammar: request.grammar.clone() }
     }
 
     /// The request's bias and penalties, and what rules out an early stop or breaking the grammar.

@@ -32,6 +32,9 @@ use worker::Worker;
 
 pub struct Request {
     pub prompt: Arc<Prompt>,
+    /// Tokens that the answer is taken to have begun with. They follow the shift, and are not sent.
+    /// A request with a method has none.
+    pub answer_start: Vec<u32>,
     pub shift: Option<Shift>,
     pub method: Option<Arc<dyn Method>>,
     pub cache_salt: Option<String>,
@@ -40,9 +43,11 @@ pub struct Request {
     pub sampling: Sampling,
     pub stopping: Stopping,
     pub grammar: Option<Grammar>,
-    /// Dropped when the engine is done with the request.
-    pub _ticket: Option<Box<dyn Send + Sync>>,
+    pub ticket: Ticket,
 }
+
+/// Stands for one client. All its requests share it, and drop it when the engine is done with them.
+pub type Ticket = Arc<dyn Send + Sync>;
 
 impl Request {
     /// One greedy answer.
@@ -51,18 +56,18 @@ impl Request {
         shift: Option<Shift>,
         stopping: Stopping,
     ) -> Self {
-        let (prompt, sampling) = (prompt.into(), Sampling { temperature: 0.0, ..Sampling::PLAIN });
         Self {
-            prompt,
+            prompt: prompt.into(),
+            answer_start: Vec::new(),
             shift,
             method: None,
             cache_salt: None,
             choices: 1,
             beams: None,
-            sampling,
+            sampling: Sampling::GREEDY,
             stopping,
             grammar: None,
-            _ticket: None,
+            ticket: Arc::new(()),
         }
     }
 }
@@ -79,7 +84,7 @@ pub struct Event {
 /// How busy the engine is in its present step.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
-    /// Requests with a running sequence.
+    /// Tickets with a running sequence.
     pub running: usize,
     /// The share of the blocks that sequences hold.
     pub cache_usage: f64,
@@ -133,7 +138,7 @@ impl Engine {
         *self.load.borrow()
     }
 
-    /// The longest answer for which the cache has room.
+    /// The longest answer for which the cache has room, with its start.
     pub fn room(
         &self,
         prompt: &Prompt,

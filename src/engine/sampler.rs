@@ -38,6 +38,12 @@ impl Sampling {
         top_logprobs: None,
     };
 
+    pub const GREEDY: Self = {
+        let mut sampling = Self::PLAIN;
+        sampling.temperature = 0.0;
+        sampling
+    };
+
     pub fn filters(&self, rng: &mut impl Rng) -> Filters {
         let Self { temperature, top_p, min_p, .. } = *self;
         let top_k = self.top_k.and_then(|count| count.try_into().ok()).unwrap_or(0);

@@ -48,12 +48,13 @@ pub fn start_lanes(
     let lanes = method.map_or_else(|| vec![Lane::plain(&request.prompt)], Method::lanes);
     let start = |lane: Lane| {
         let steered = lane.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
-        let sequence = Sequence {
+        let mut sequence = Sequence {
             is_private: lane.is_private(),
             // A hook is given whole chunks, and may not be meant to see the stem.
             pauses_after_stem: steered || lane.decoder.is_some(),
             ..Sequence::new(lane.prompt.clone(), steered, request.cache_salt.as_deref())
         };
+        sequence.branches[0].tokens.extend(&request.answer_start);
         (sequence, LaneState { lane, held_tile: None, outputs: Vec::new() })
     };
     lanes.into_iter().map(start).unzip()
@@ -105,7 +106,8 @@ impl Group<State> {
         };
         // The scheduler may plan for the token that is drawn, unless that is the last.
         let Sequence { branches, prompt, .. } = &mut self.sequences[0];
-        let generated = branches[0].tokens.len() - prompt.tokens.len();
+        let given = prompt.tokens.len() + request.answer_start.len();
+        let generated = branches[0].tokens.len() - given;
         branches[0].awaits_token = generated + 1 < request.stopping.max_tokens;
         Some(sampled.draw(request, row))
     }

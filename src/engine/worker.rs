@@ -1,6 +1,6 @@
 //! The engine's loop: it gives the scheduler's plans to the executor, and the tokens to their answers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
@@ -77,11 +77,10 @@ impl Worker {
     }
 
     fn publish_load(&self) {
-        // A request's groups are neighbours.
-        let requests =
-            self.scheduler.running.chunk_by(|a, b| Arc::ptr_eq(&a.state.request, &b.state.request));
+        let requests = self.scheduler.running.iter().map(|group| &group.state.request);
+        let tickets: HashSet<_> = requests.map(|own| Arc::as_ptr(&own.ticket).addr()).collect();
         self.load.send_replace(Load {
-            running: requests.count(),
+            running: tickets.len(),
             cache_usage: self.scheduler.cache_usage(),
             tiles_encoded: self.executor.tiles_encoded(),
         });

@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::answer::Answer;
+use super::delivery::Delivery;
 use super::error::{ApiError, parse};
 use super::log::RequestLog;
 use super::prepare::prepare;
@@ -30,14 +30,14 @@ pub async fn complete(
     Extension(log): Extension<Arc<RequestLog>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (request, reply, options) = prepare(&app, body, read).await?;
-    let (answer, streamed) = (Answer::start(app, request, log)?, reply.streamed);
+    let (answer, reply, options) = prepare(&app, body, read).await?;
+    let (delivery, streamed) = (Delivery::new(app, answer, &reply, log), reply.streamed);
     let completion =
         Completion::new(reply, options.is_some_and(|options| options.include_usage == Some(true)));
     if streamed {
-        return Ok(answer.stream(completion));
+        return Ok(delivery.stream(completion));
     }
-    let (choices, totals) = answer.gather().await?;
+    let (choices, totals) = delivery.gather().await?;
     Ok(Json(completion.whole(&choices, &totals)).into_response())
 }
 

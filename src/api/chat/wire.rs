@@ -4,12 +4,13 @@ use axum::response::sse;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::api::answer::{Events, Gathered, Narrator};
+use crate::api::delivery::{Events, Narrator};
 use crate::api::error::ApiError;
 use crate::api::log::Generation;
 use crate::api::logprobs;
 use crate::api::prepare::Reply;
-use crate::engine::{Event, FinishReason, Logprobs, Token};
+use crate::engine::{FinishReason, Logprobs};
+use crate::service::{Said, Update};
 use crate::steering::Shift;
 
 pub struct Completion {
@@ -37,14 +38,14 @@ pub struct Body<'a> {
 struct Choice<'a> {
     index: usize,
     #[serde(flatten)]
-    said: Said,
+    content: Content,
     logprobs: Option<ChoiceLogprobs<'a>>,
     finish_reason: Option<&'static str>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Said {
+enum Content {
     Message(Value),
     Delta(Value),
 }
@@ -60,12 +61,12 @@ impl Completion {
         Self { id: format!("chatcmpl-{}", reply.id), reply, with_usage }
     }
 
-    pub fn whole(&self, choices: &[Gathered], totals: &Generation) -> Body<'_> {
-        let choice = |(index, choice): (usize, &Gathered)| Choice {
+    pub fn whole(&self, choices: &[Said], totals: &Generation) -> Body<'_> {
+        let choice = |(index, choice): (usize, &Said)| Choice {
             index,
-            said: Said::Message(assistant(&choice.text)),
+            content: Content::Message(assistant(&choice.text)),
             logprobs: self.reply.with_logprobs.then(|| self.logprobs(&choice.logprobs)),
-            finish_reason: choice.reason.map(FinishReason::name),
+            finish_reason: choice.finish.map(FinishReason::name),
         };
         Body {
             object: "chat.completion",
@@ -101,9 +102,9 @@ impl Narrator for Completion {
         }))
     }
 
-    fn token(&mut self, event: Event) -> Events {
-        let (index, Token { text, logprobs, finish }) = (event.choice, event.token);
-        let logprobs = logprobs.map(|logprobs| self.logprobs(&[logprobs]));
+    fn update(&mut self, Update { choice: index, said, .. }: Update) -> Events {
+        let Said { text, logprobs, finish, .. } = said;
+        let logprobs = (!logprobs.is_empty()).then(|| self.logprobs(&logprobs));
         let content = (!text.is_empty() || logprobs.is_some())
             .then(|| Choice { logprobs, ..delta(index, json!({"content": text})) });
         let finish = finish
@@ -131,7 +132,7 @@ fn assistant(content: &str) -> Value {
 }
 
 fn delta<'a>(index: usize, delta: Value) -> Choice<'a> {
-    Choice { index, said: Said::Delta(delta), logprobs: None, finish_reason: None }
+    Choice { index, content: Content::Delta(delta), logprobs: None, finish_reason: None }
 }
 
 fn usage(totals: &Generation) -> Value {

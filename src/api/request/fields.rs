@@ -34,6 +34,8 @@ pub struct Fields {
     pti: Value,
     #[serde(default)]
     decoding: Value,
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
     n: Option<usize>,
     num_beams: Option<usize>,
     length_penalty: Option<f32>,
@@ -94,6 +96,16 @@ impl Fields {
             (_, Some(true)) => refuse("ignore_eos"),
             _ => Ok(()),
         }
+    }
+
+    /// Whether the last message is the start of the answer, in place of a new turn.
+    pub fn continues(&self) -> Result<bool, ApiError> {
+        let continues = self.continue_final_message == Some(true);
+        if self.add_generation_prompt == Some(continues) {
+            let rule = "it must be false with `continue_final_message`, and true without";
+            return Err(ApiError::invalid("add_generation_prompt", rule));
+        }
+        Ok(continues)
     }
 
     pub fn choices(&self) -> Result<usize, ApiError> {

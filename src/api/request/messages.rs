@@ -81,6 +81,20 @@ impl Messages {
         self.turns.insert(0, (Role::System, vec![Part::Text(instructions)]));
     }
 
+    /// Removes the last message, which is to be continued, and returns its text.
+    pub fn take_answer_start(&mut self) -> Result<String, ApiError> {
+        let refuse = |cause| ApiError::invalid("continue_final_message", cause);
+        let (Some((Role::Assistant, parts)), false) = (self.turns.pop(), self.turns.is_empty())
+        else {
+            return Err(refuse("the last message must be the assistant's, and follow another"));
+        };
+        let text = |part| match part {
+            Part::Text(text) => Ok(text),
+            Part::Image(_) => Err(refuse("the last message must have no image")),
+        };
+        parts.into_iter().map(text).collect()
+    }
+
     /// `files` has one for each image.
     pub fn with(self, files: Vec<ImageFile>) -> Vec<Message> {
         let mut pictures = files.into_iter().map(Picture::Encoded);

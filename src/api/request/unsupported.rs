@@ -11,7 +11,7 @@ pub const NOTHING_STORED: &str =
 pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
     const NOT_OFFERED: &str = "this server does not offer it";
     // The fields, their values that ask for nothing, and the reason for refusing the rest.
-    let unsupported: [(&str, &[Value], &str); 12] = [
+    let unsupported: [(&str, &[Value], &str); 11] = [
         ("tools functions", &[json!([])], NO_TOOLS),
         ("tool_choice function_call", &[json!("none"), json!("auto")], NO_TOOLS),
         (
@@ -23,13 +23,12 @@ pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
         ("previous_response_id conversation background", &[json!(false)], NOTHING_STORED),
         ("use_beam_search", &[json!(false)], "ask for beams with `num_beams`"),
         (
-            "web_search_options echo continue_final_message include_stop_str_in_output \
+            "web_search_options echo include_stop_str_in_output \
              prompt_logprobs chat_template truncate_prompt_tokens",
             &[json!(false)],
             NOT_OFFERED,
         ),
         ("bad_words allowed_token_ids mm_processor_kwargs", &[json!([]), json!({})], NOT_OFFERED),
-        ("add_generation_prompt", &[json!(true)], "this server always starts a new turn"),
         ("skip_special_tokens", &[json!(true)], "this server leaves special tokens out"),
         ("truncation", &[json!("disabled")], "this server never cuts a prompt"),
         ("best_of", &[json!(1)], NOT_OFFERED),

@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::answer::Answer;
+use super::delivery::Delivery;
 use super::error::{ApiError, parse};
 use super::log::RequestLog;
 use super::prepare::prepare;
@@ -44,13 +44,13 @@ pub async fn create(
     Extension(log): Extension<Arc<RequestLog>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (request, reply, repeated) = prepare(&app, body, read).await?;
-    let (answer, streamed) = (Answer::start(app, request, log)?, reply.streamed);
+    let (answer, reply, repeated) = prepare(&app, body, read).await?;
+    let (delivery, streamed) = (Delivery::new(app, answer, &reply, log), reply.streamed);
     let document = Document::new(reply, repeated);
     if streamed {
-        return Ok(answer.stream(document));
+        return Ok(delivery.stream(document));
     }
-    let (mut choices, totals) = answer.gather().await?;
+    let (mut choices, totals) = delivery.gather().await?;
     Ok(Json(document.whole(choices.remove(0), &totals)).into_response())
 }
 

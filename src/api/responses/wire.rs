@@ -3,33 +3,34 @@
 use axum::response::sse;
 use serde_json::{Value, json};
 
-use crate::api::answer::{Events, Gathered, Narrator};
+use crate::api::delivery::{Events, Narrator};
 use crate::api::error::ApiError;
 use crate::api::log::Generation;
 use crate::api::prepare::Reply;
 use crate::api::{logprobs, unix_time};
-use crate::engine::{Event, FinishReason, Logprobs};
+use crate::engine::{FinishReason, Logprobs};
+use crate::service::{Said, Update};
 
 /// A response has one message, with one part.
 pub struct Document {
     reply: Reply,
     /// An object of the request's own fields.
     repeated: Value,
-    said: Gathered,
+    said: Said,
     events_sent: usize,
 }
 
 impl Document {
     pub fn new(reply: Reply, repeated: Value) -> Self {
-        Self { reply, repeated, said: Gathered::default(), events_sent: 0 }
+        Self { reply, repeated, said: Said::default(), events_sent: 0 }
     }
 
-    pub fn whole(self, said: Gathered, totals: &Generation) -> Value {
+    pub fn whole(self, said: Said, totals: &Generation) -> Value {
         Self { said, ..self }.response(Some(totals))
     }
 
     fn status(&self) -> &'static str {
-        match self.said.reason {
+        match self.said.finish {
             None => "in_progress",
             Some(FinishReason::Stop) => "completed",
             Some(_) => "incomplete",
@@ -113,11 +114,10 @@ impl Narrator for Document {
         ])
     }
 
-    fn token(&mut self, Event { token, .. }: Event) -> Events {
-        let delta =
-            json!({"delta": token.text, "logprobs": self.logprobs(token.logprobs.as_slice())});
-        let is_silent = token.text.is_empty() && token.logprobs.is_none();
-        self.said.add(token);
+    fn update(&mut self, Update { said, .. }: Update) -> Events {
+        let delta = json!({"delta": said.text, "logprobs": self.logprobs(&said.logprobs)});
+        let is_silent = said.text.is_empty() && said.logprobs.is_empty();
+        self.said.add(said);
         match is_silent {
             true => Events::new(),
             false => self.events([("response.output_text.delta", self.in_part(delta))]),

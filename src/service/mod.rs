@@ -1,0 +1,64 @@
+//! Turns a conversation and its options into engine requests, and their tokens into an answer. Every
+//! front end goes through it, so that what is measured is what is served.
+
+mod answer;
+mod job;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::decoding::Methods;
+use crate::engine::{Engine, Grammars, Load};
+use crate::prompt::Prompter;
+use crate::steering::Library;
+pub use answer::{Answer, Failure, Said, Update};
+pub use job::{Job, Options, Refusal};
+
+/// What comes with a loaded model.
+pub struct Service {
+    pub prompter: Prompter,
+    pub grammars: Grammars,
+    catalog: watch::Sender<Arc<Catalog>>,
+    engine: Engine,
+}
+
+/// What a request can choose from.
+pub struct Catalog {
+    pub library: Library,
+    pub methods: Methods,
+}
+
+impl Service {
+    pub fn new(prompter: Prompter, catalog: Catalog, engine: Engine) -> Arc<Self> {
+        let grammars = Grammars::new(prompter.vocabulary.clone());
+        Arc::new(Self {
+            catalog: watch::Sender::new(Arc::new(catalog)),
+            prompter,
+            grammars,
+            engine,
+        })
+    }
+
+    /// A request keeps the one that is here when it arrives.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.borrow().clone()
+    }
+
+    pub fn replace_catalog(&self, catalog: Catalog) {
+        self.catalog.send_replace(Arc::new(catalog));
+    }
+
+    pub fn load(&self) -> Load {
+        self.engine.load()
+    }
+
+    pub fn most_sequences(&self) -> usize {
+        self.engine.most_sequences()
+    }
+}
+
+/// Lets a thread with no runtime of its own wait for answers.
+pub fn wait_for<T>(answers: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(answers)
+}
