@@ -18,6 +18,7 @@ mod progress;
 mod prompt;
 mod service;
 mod steering;
+mod verify;
 
 pub use cli::run;
 

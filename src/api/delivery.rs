@@ -83,6 +83,7 @@ impl Delivery {
             Failure::Engine(_) => ApiError::internal("the engine has failed"),
             Failure::TooComplex => ApiError::invalid("response_format", failure),
         })?;
+        self.totals.check_work = self.answer.check_work();
         Ok(update.inspect(|update| self.count(update)))
     }
 
@@ -96,8 +97,16 @@ impl Delivery {
             metrics.cache_queries.inc_by(totals.prompt_tokens as u64);
             metrics.steered.inc_by(totals.steered.into());
         }
-        match self.latest[update.choice].replace(update.at) {
-            Some(last) if self.is_paced => {
+        if let Some(verification) = &update.said.verification {
+            metrics.count_objects(verification);
+        }
+        let latest = &mut self.latest[update.choice];
+        let last = *latest;
+        if update.said.tokens > 0 {
+            *latest = Some(update.at);
+        }
+        match last {
+            Some(last) if self.is_paced && update.said.tokens > 0 => {
                 metrics.between_tokens.observe((update.at - last).as_secs_f64())
             }
             // The other choices find the first one's work in the cache.

@@ -7,8 +7,10 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use serde_json::{Value, json};
 
 use super::App;
+use crate::service::CheckWork;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -37,6 +39,17 @@ pub struct Generation {
     pub preemptions: usize,
     pub first_token: Option<Duration>,
     pub unfinished_choices: usize,
+    pub check_work: Option<CheckWork>,
+}
+
+impl Generation {
+    /// Adds what a check has cost, if there was one, to an API's `usage`.
+    pub fn with_check_work(&self, mut usage: Value) -> Value {
+        if let Some(work) = self.check_work {
+            usage["verification"] = json!(work);
+        }
+        usage
+    }
 }
 
 pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
@@ -87,6 +100,7 @@ impl Drop for RequestLog {
             prompt_tokens = generation.map(|g| g.prompt_tokens),
             cached_tokens = generation.map(|g| g.cached_tokens),
             completion_tokens = generation.map(|g| g.completion_tokens),
+            questions = generation.and_then(|g| g.check_work).map(|work| work.questions),
             preemptions = generation.map(|g| g.preemptions),
             finished = generation.map(|g| g.unfinished_choices == 0),
             first_token_ms =

@@ -14,6 +14,7 @@ use prometheus::{
 
 use super::App;
 use super::error::ApiError;
+use crate::verify::Verification;
 
 /// From a GPU's step to a CPU's long answer.
 const SECONDS: [f64; 18] = [
@@ -32,6 +33,8 @@ pub struct Metrics {
     pub first_token: Histogram,
     pub between_tokens: Histogram,
     pub whole_request: Histogram,
+    objects_checked: IntCounter,
+    objects_doubted: IntCounter,
     responses: IntCounterVec,
     tiles_encoded: Mutex<IntCounter>,
     waiting: Gauge,
@@ -67,6 +70,8 @@ impl Metrics {
             first_token: times("vllm:time_to_first_token_seconds", "From arrival to a token")?,
             between_tokens: times("vllm:inter_token_latency_seconds", "From token to token")?,
             whole_request: times("vllm:e2e_request_latency_seconds", "From arrival to the end")?,
+            objects_checked: counter("pti:objects_checked_total", "Objects that checks reported")?,
+            objects_doubted: counter("pti:objects_doubted_total", "Those unsupported or removed")?,
             responses: by("status", "pti:http_responses_total", "Responses, but for probes")?,
             tiles_encoded: counter("pti:tiles_encoded_total", "Passes of the vision tower")?.into(),
             waiting: gauge("vllm:num_requests_waiting", "Requests that have not begun to run")?,
@@ -75,6 +80,12 @@ impl Metrics {
             queued_bytes: gauge("pti:queued_bytes", "Bodies and pictures of open requests")?,
             registry,
         })
+    }
+
+    pub fn count_objects(&self, Verification { objects, removed }: &Verification) {
+        let unsupported = objects.iter().filter(|object| !object.supported).count();
+        self.objects_checked.inc_by((objects.len() + removed.len()) as u64);
+        self.objects_doubted.inc_by((unsupported + removed.len()) as u64);
     }
 
     pub fn count_response(&self, status: StatusCode) {

@@ -44,7 +44,6 @@ pub struct Reply {
     pub prompt_tokens: usize,
     pub shift: Option<Shift>,
     pub streamed: bool,
-    /// Whether each token is sent as it is made. Beams send theirs at the end.
     pub is_paced: bool,
     pub with_logprobs: bool,
     pub vocabulary: Arc<Vocabulary>,
@@ -123,6 +122,7 @@ fn check(app: &App, Asked { fields, mut messages, schema }: Asked) -> Result<Che
         beams: fields.beams(decoding.as_ref().and_then(Spec::beams))?,
         sampling: fields.sampling(&service.prompter.vocabulary)?,
         grammar: schema.map(|schema| schema.compile(&service.grammars)).transpose()?,
+        verify: fields.verify(alias, &catalog.checks)?,
         cache_salt: fields.cache_salt.clone(),
         decoding,
         choices,
@@ -161,7 +161,7 @@ fn start(
         prompt_tokens,
         shift: options.shift.clone(),
         streamed: fields.stream == Some(true),
-        is_paced: options.beams.is_none(),
+        is_paced: options.is_paced(),
         with_logprobs: options.sampling.top_logprobs.is_some(),
         vocabulary: vocabulary.clone(),
     };

@@ -1,4 +1,4 @@
-//! The flags that load directions, and the presets that use them.
+//! The flags that load directions and what checks need, and the presets that use them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use crate::decoding::{Methods, Spec, vti};
 use crate::model::Identity;
 use crate::service::Catalog;
 use crate::steering::{Library, Settings};
+use crate::verify::{Action, Calibration, Checks, Names, Verify};
 
 #[derive(clap::Args)]
 pub struct CatalogArgs {
@@ -21,27 +22,63 @@ pub struct CatalogArgs {
     #[arg(long, env = "PTI_VTI_DIRECTIONS", value_name = "FILE")]
     pub vti_directions: Option<PathBuf>,
 
+    /// Names of objects to check besides the built-in ones, one on each line
+    #[arg(long, env = "PTI_VERIFY_OBJECTS", value_name = "FILE")]
+    pub verify_objects: Option<PathBuf>,
+
+    /// The file from `pti tune --calibrate` [default: the model's built-in one]
+    #[arg(long, env = "PTI_CALIBRATION", value_name = "FILE")]
+    calibration: Option<PathBuf>,
+
     /// Only the config file has these.
     #[arg(skip)]
-    pub presets: BTreeMap<String, (Settings, Option<Spec>)>,
+    pub presets: BTreeMap<String, Preset>,
+}
+
+pub struct Preset {
+    pub steering: Settings,
+    pub decoding: Option<Spec>,
+    pub verify: Option<Verify>,
 }
 
 impl CatalogArgs {
     pub fn load(&self, model: &Identity) -> Result<Catalog> {
-        let mut library = Library::load(&self.directions, model)?;
+        let library = Library::load(&self.directions, model)?;
         let vti = self
             .vti_directions
             .as_ref()
             .map(|path| vti::Directions::read(path, model).map(Arc::new));
-        let mut methods =
+        let methods =
             Methods { layers: model.shape.layers, vti: vti.transpose()?, presets: BTreeMap::new() };
-        for (name, (settings, decoding)) in &self.presets {
-            library.add_preset(name, settings)?;
-            if let Some(spec) = decoding {
-                methods.check(spec).with_context(|| format!("cannot use the preset `{name}`"))?;
-                methods.presets.insert(name.clone(), spec.clone());
-            }
+        let mut catalog = Catalog { library, methods, checks: self.checks(model)? };
+        for (name, preset) in &self.presets {
+            add_preset(&mut catalog, name, preset)?;
         }
-        Ok(Catalog { library, methods })
+        if catalog.library.aliases().all(|taken| taken != Verify::ALIAS) {
+            let verify = Some(Verify::new(Action::Rewrite));
+            let preset = Preset { steering: Settings::default(), decoding: None, verify };
+            add_preset(&mut catalog, Verify::ALIAS, &preset)?;
+        }
+        Ok(catalog)
     }
+
+    fn checks(&self, model: &Identity) -> Result<Checks> {
+        let calibration = match &self.calibration {
+            Some(path) => Calibration::read(path, model)?,
+            None => Calibration::built_in(model).unwrap_or(Calibration::DEFAULT),
+        };
+        let names = self.verify_objects.as_deref().map(Names::read).transpose()?;
+        Ok(Checks { names: names.unwrap_or_default(), calibration, presets: BTreeMap::new() })
+    }
+}
+
+fn add_preset(catalog: &mut Catalog, name: &str, preset: &Preset) -> Result<()> {
+    let Catalog { library, methods, checks } = catalog;
+    library.add_preset(name, &preset.steering)?;
+    if let Some(spec) = &preset.decoding {
+        methods.check(spec).with_context(|| format!("cannot use the preset `{name}`"))?;
+        methods.presets.insert(name.into(), spec.clone());
+    }
+    checks.presets.extend(preset.verify.clone().map(|verify| (name.into(), verify)));
+    Ok(())
 }

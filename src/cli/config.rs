@@ -8,9 +8,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::FromArgMatches;
 use toml::{Table, Value};
 
+use super::catalog::Preset;
 use super::{parser, serve};
 use crate::decoding::Spec;
-use crate::steering::Settings;
+use crate::verify::Verify;
 
 /// Reads the command line again, over the settings in the file.
 pub fn parse_with(path: &Path) -> Result<serve::Args> {
@@ -37,15 +38,17 @@ pub fn parse_with(path: &Path) -> Result<serve::Args> {
     parse().with_context(|| format!("cannot use the config file {}", path.display()))
 }
 
-fn read_presets(presets: Value) -> Result<BTreeMap<String, (Settings, Option<Spec>)>> {
+fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
     let preset = |(name, mut keys): (String, Table)| {
         let decoding =
             keys.remove("decoding").map(|given| Spec::parse(serde_json::to_value(given)?));
         let decoding = decoding.transpose().with_context(|| format!("presets.{name}.decoding"))?;
-        let settings = serde_path_to_error::deserialize(keys).map_err(|error| {
+        let verify = Verify::parse(serde_json::to_value(keys.remove("verify"))?);
+        let verify = verify.with_context(|| format!("presets.{name}.verify"))?;
+        let steering = serde_path_to_error::deserialize(keys).map_err(|error| {
             anyhow!("presets.{name}.{}: {}", error.path(), error.inner().message())
         })?;
-        Ok((name, (settings, decoding)))
+        Ok((name, Preset { steering, decoding, verify }))
     };
     let tables: BTreeMap<String, Table> =
         presets.try_into().ok().context("each preset must be a table")?;

@@ -9,6 +9,7 @@ use super::text::TextStream;
 use crate::kernels::{Adjustments, Logprobs};
 use crate::prompt::Vocabulary;
 
+#[derive(Clone)]
 pub struct Stopping {
     /// At least one.
     pub max_tokens: usize,
@@ -30,8 +31,11 @@ impl Stopping {
 /// What one generated token adds to an answer.
 #[derive(Clone)]
 pub struct Token {
+    pub id: u32,
     /// What it settled. Text that may yet be part of a character or stop string comes later.
     pub text: String,
+    /// Whether no such text is held back, so that the answer could be cut here.
+    pub is_settled: bool,
     pub logprobs: Option<Logprobs>,
     pub finish: Option<FinishReason>,
 }
@@ -108,6 +112,7 @@ impl Draft {
                 self.grammar.as_mut().is_some_and(|grammar| grammar.advance(token).is_err());
             is_stuck.then_some(FinishReason::TooComplex)
         };
-        Token { text, logprobs: logprobs.filter(|_| !is_stop_token), finish }
+        let logprobs = logprobs.filter(|_| !is_stop_token);
+        Token { id: token, text, is_settled: self.text.is_empty(), logprobs, finish }
     }
 }

@@ -30,6 +30,7 @@ pub use sampler::Sampling;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
 use worker::Worker;
 
+#[derive(Clone)]
 pub struct Request {
     pub prompt: Arc<Prompt>,
     /// Tokens that the answer is taken to have begun with. They follow the shift, and are not sent.
@@ -44,6 +45,8 @@ pub struct Request {
     pub stopping: Stopping,
     pub grammar: Option<Grammar>,
     pub ticket: Ticket,
+    /// Its client has queued once already, so it goes ahead of requests that have not begun.
+    pub is_follow_up: bool,
 }
 
 /// Stands for one client. All its requests share it, and drop it when the engine is done with them.
@@ -68,6 +71,7 @@ impl Request {
             stopping,
             grammar: None,
             ticket: Arc::new(()),
+            is_follow_up: false,
         }
     }
 }

@@ -13,6 +13,8 @@ pub struct Group<T> {
     pub id: u64,
     pub sequences: Vec<Sequence>,
     pub preemptions: usize,
+    /// Whether it was put ahead of others that were waiting.
+    pub goes_first: bool,
     /// The worker's own state.
     pub state: T,
 }

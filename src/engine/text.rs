@@ -8,6 +8,10 @@ pub struct TextStream {
 }
 
 impl TextStream {
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty() && self.text.is_empty()
+    }
+
     /// Returns the text that is now settled, and whether a stop string ended it.
     pub fn push(&mut self, bytes: &[u8], stops: &[String], is_last: bool) -> (String, bool) {
         self.bytes.extend(bytes);

@@ -55,7 +55,10 @@ impl Worker {
         for picker in search::start(&request) {
             let (sequences, lanes) = start_lanes(&request, request.method.as_deref());
             let state = State { request: request.clone(), events: events.clone(), picker, lanes };
-            self.scheduler.add(sequences, state);
+            match request.is_follow_up {
+                true => self.scheduler.add_first(sequences, state),
+                false => self.scheduler.add(sequences, state),
+            }
         }
     }
 

@@ -126,7 +126,8 @@ impl Prompter {
         Ok(arrangement.cuts.swap_remove(0))
     }
 
-    fn check_length(&self, tokens: usize) -> Result<(), PromptError> {
+    /// Whether a prompt of this length leaves room for an answer.
+    pub fn check_length(&self, tokens: usize) -> Result<(), PromptError> {
         if tokens < self.context_length { Ok(()) } else { Err(PromptError::TooLong { tokens }) }
     }
 

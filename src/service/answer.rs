@@ -6,13 +6,20 @@ use std::time::Instant;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc::Receiver;
 
-use super::{Job, Service};
+use super::Service;
+use super::checker::{CheckWork, Checker};
+use super::marker::Marker;
+use super::rewriter::Rewriter;
 use crate::engine::{Event, FinishReason, Logprobs, Request, Token};
+use crate::verify::{Action, Verification};
+
+pub(super) type Updates = BoxStream<'static, Result<Update, Failure>>;
 
 /// Dropping it cancels all its work.
 pub struct Answer {
     choices: usize,
-    updates: BoxStream<'static, Result<Update, Failure>>,
+    updates: Updates,
+    checker: Option<Arc<Checker>>,
 }
 
 /// What is added to one choice, with that choice's counts so far.
@@ -30,6 +37,7 @@ pub struct Said {
     pub text: String,
     pub tokens: usize,
     pub logprobs: Vec<Logprobs>,
+    pub verification: Option<Verification>,
     pub finish: Option<FinishReason>,
 }
 
@@ -46,13 +54,16 @@ impl Said {
         self.text += &next.text;
         self.tokens += next.tokens;
         self.logprobs.extend(next.logprobs);
+        if let Some(verification) = next.verification {
+            self.verification.get_or_insert_default().add(verification);
+        }
         self.finish = next.finish;
     }
 }
 
 impl From<Token> for Said {
     fn from(Token { text, logprobs, finish, .. }: Token) -> Self {
-        Self { text, tokens: 1, logprobs: Vec::from_iter(logprobs), finish }
+        Self { text, tokens: 1, logprobs: Vec::from_iter(logprobs), verification: None, finish }
     }
 }
 
@@ -63,8 +74,23 @@ impl From<Event> for Update {
 }
 
 impl Answer {
-    pub(super) fn new(job: &Job, request: Request) -> Self {
-        Self { choices: request.choices, updates: Running::new(&job.service, request).updates() }
+    pub(super) fn new(
+        service: &Arc<Service>,
+        request: Request,
+        check: Option<(Action, Arc<Checker>)>,
+    ) -> Self {
+        let choices = request.choices;
+        let updates = match check.clone() {
+            None => Running::new(service, request).updates(),
+            Some((Action::Mark, checker)) => Marker::start(service, request, checker),
+            Some((Action::Rewrite, checker)) => Rewriter::start(service, request, checker),
+        };
+        Self { choices, updates, checker: check.map(|(_, checker)| checker) }
+    }
+
+    /// So far, if it is checked.
+    pub fn check_work(&self) -> Option<CheckWork> {
+        self.checker.as_ref().map(|checker| *checker.work())
     }
 
     /// `None` once every choice has finished. Nothing is lost if the wait is given up.
@@ -112,8 +138,13 @@ impl Running {
         Ok(event)
     }
 
+    /// How many tokens have been made and not taken yet.
+    pub fn unread(&self) -> usize {
+        self.events.len()
+    }
+
     /// One for each token.
-    pub fn updates(self) -> BoxStream<'static, Result<Update, Failure>> {
+    pub fn updates(self) -> Updates {
         let next = async |mut running: Self| match running.unfinished_choices {
             0 => Ok(None),
             _ => Ok(Some((running.next().await?.into(), running))),

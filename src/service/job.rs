@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::checker::Checker;
 use super::{Answer, Catalog, Service};
 use crate::decoding::{Question, Spec};
 use crate::engine::{Beams, Grammar, Method, Request, Sampling, Stopping, Ticket};
-use crate::prompt::{Message, Prompt, PromptError};
+use crate::prompt::{Arrangement, Message, Prompt, PromptError};
 use crate::steering::Shift;
+use crate::verify::{Action, Verify};
 
 /// So that one search leaves most of a step to others.
 const MOST_BRANCHES: usize = 80;
@@ -15,14 +17,16 @@ const MOST_BRANCHES: usize = 80;
 pub struct Conversation {
     messages: Vec<Message>,
     prompt: Arc<Prompt>,
+    pictures: Vec<Arc<Arrangement>>,
 }
 
 pub struct Options {
     /// Text that the answer is to go on from.
     pub answer_start: Option<String>,
-    /// With no picture, these two have no effect.
+    /// With no picture, these three have no effect.
     pub shift: Option<Shift>,
     pub decoding: Option<Spec>,
+    pub verify: Option<Verify>,
     pub cache_salt: Option<String>,
     pub choices: usize,
     pub beams: Option<Beams>,
@@ -36,12 +40,43 @@ impl Options {
         answer_start: None,
         shift: None,
         decoding: None,
+        verify: None,
         cache_salt: None,
         choices: 1,
         beams: None,
         sampling: Sampling::GREEDY,
         grammar: None,
     };
+
+    /// Whether each token is sent as it is made.
+    pub fn is_paced(&self) -> bool {
+        self.beams.is_none() && !self.rewrites()
+    }
+
+    fn rewrites(&self) -> bool {
+        self.verify.as_ref().is_some_and(|verify| verify.action == Action::Rewrite)
+    }
+
+    fn check_combination(&self) -> Result<(), Refusal> {
+        let obstacles = [
+            (self.decoding.is_some(), "a decoding method"),
+            (self.grammar.is_some(), "JSON output"),
+            (self.beams.is_some() && self.rewrites(), "beam search"),
+        ];
+        match obstacles.into_iter().find(|&(is_used, _)| is_used) {
+            Some((_, obstacle)) if self.rewrites() => Err(Refusal::of(
+                "verify",
+                format!(
+                    "`rewrite` goes on from the middle of an answer, which {obstacle} cannot. Use `mark`"
+                ),
+            )),
+            Some((_, obstacle)) if self.answer_start.is_some() => Err(Refusal::of(
+                "continue_final_message",
+                format!("{obstacle} cannot go on from given text"),
+            )),
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,32 +97,28 @@ impl Refusal {
 pub struct Job {
     pub options: Options,
     pub prompt: Arc<Prompt>,
-    pub(super) service: Arc<Service>,
+    service: Arc<Service>,
     answer_start: Vec<u32>,
     method: Option<Arc<dyn Method>>,
+    checker: Option<Arc<Checker>>,
 }
 
 impl Service {
     pub fn read(&self, messages: Vec<Message>) -> Result<Conversation, PromptError> {
-        Ok(Conversation { prompt: Arc::new(self.prompter.prepare(&messages)?), messages })
+        let (prompt, pictures) = self.prompter.with_pictures(&messages, "")?;
+        Ok(Conversation { messages, prompt: Arc::new(prompt), pictures })
     }
 
     pub fn prepare(
         self: &Arc<Self>,
-        Conversation { messages, prompt }: &Conversation,
+        Conversation { messages, prompt, pictures }: &Conversation,
         mut options: Options,
-        catalog: &Catalog,
+        catalog: &Arc<Catalog>,
     ) -> Result<Job, Refusal> {
-        if prompt.tiles.is_empty() {
-            (options.shift, options.decoding) = (None, None);
+        if pictures.is_empty() {
+            (options.shift, options.decoding, options.verify) = (None, None, None);
         }
-        if options.decoding.is_some() && options.answer_start.is_some() {
-            return Err(Refusal::of("decoding", "a method cannot go on from given text"));
-        }
-        if options.grammar.is_some() && options.answer_start.is_some() {
-            let reason = "JSON output cannot go on from given text";
-            return Err(Refusal::of("continue_final_message", reason));
-        }
+        options.check_combination()?;
         let prompter = &self.prompter;
         let question = Question { prompt, messages, prompter, seed: options.sampling.seed };
         let method = options.decoding.as_ref().map(|spec| catalog.methods.start(spec, &question));
@@ -101,7 +132,13 @@ impl Service {
             Some(text) => prompter.answer_start(prompt, &text)?,
             None => Vec::new(),
         };
-        Ok(Job { options, prompt: prompt.clone(), service: self.clone(), answer_start, method })
+        let checker =
+            |verify| Checker::new(self, catalog, pictures, verify, options.cache_salt.clone());
+        let checker = options.verify.as_ref().map(checker).transpose().map_err(|error| {
+            Refusal::of("verify", format!("a question about a picture cannot be asked: {error}"))
+        })?;
+        let (prompt, service, checker) = (prompt.clone(), self.clone(), checker.map(Arc::new));
+        Ok(Job { options, prompt, service, answer_start, method, checker })
     }
 }
 
@@ -120,7 +157,9 @@ impl Job {
 
     /// `stopping` must keep within the context and [`Job::cache_room`].
     pub fn start(self, stopping: Stopping, ticket: Ticket) -> Answer {
-        Answer::new(&self, self.request(stopping, ticket))
+        let request = self.request(stopping, ticket);
+        let action = self.options.verify.map(|verify| verify.action);
+        Answer::new(&self.service, request, action.zip(self.checker))
     }
 
     /// For a front end with no client: the answer ends with its turn, or after `max_tokens`.
@@ -149,6 +188,7 @@ impl Job {
             stopping,
             grammar: grammar.clone(),
             ticket,
+            is_follow_up: false,
         }
     }
 }

@@ -2,7 +2,10 @@
 //! front end goes through it, so that what is measured is what is served.
 
 mod answer;
+mod checker;
 mod job;
+mod marker;
+mod rewriter;
 
 use std::sync::Arc;
 
@@ -12,7 +15,9 @@ use crate::decoding::Methods;
 use crate::engine::{Engine, Grammars, Load};
 use crate::prompt::Prompter;
 use crate::steering::Library;
+use crate::verify::Checks;
 pub use answer::{Answer, Failure, Said, Update};
+pub use checker::CheckWork;
 pub use job::{Job, Options, Refusal};
 
 /// What comes with a loaded model.
@@ -27,6 +32,7 @@ pub struct Service {
 pub struct Catalog {
     pub library: Library,
     pub methods: Methods,
+    pub checks: Checks,
 }
 
 impl Service {

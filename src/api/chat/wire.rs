@@ -12,6 +12,7 @@ use crate::api::prepare::Reply;
 use crate::engine::{FinishReason, Logprobs};
 use crate::service::{Said, Update};
 use crate::steering::Shift;
+use crate::verify::Verification;
 
 pub struct Completion {
     id: String,
@@ -41,6 +42,8 @@ struct Choice<'a> {
     content: Content,
     logprobs: Option<ChoiceLogprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    verification: Option<Verification>,
 }
 
 #[derive(Serialize)]
@@ -67,6 +70,7 @@ impl Completion {
             content: Content::Message(assistant(&choice.text)),
             logprobs: self.reply.with_logprobs.then(|| self.logprobs(&choice.logprobs)),
             finish_reason: choice.finish.map(FinishReason::name),
+            verification: choice.verification.clone(),
         };
         Body {
             object: "chat.completion",
@@ -103,10 +107,10 @@ impl Narrator for Completion {
     }
 
     fn update(&mut self, Update { choice: index, said, .. }: Update) -> Events {
-        let Said { text, logprobs, finish, .. } = said;
+        let Said { text, logprobs, verification, finish, .. } = said;
         let logprobs = (!logprobs.is_empty()).then(|| self.logprobs(&logprobs));
-        let content = (!text.is_empty() || logprobs.is_some())
-            .then(|| Choice { logprobs, ..delta(index, json!({"content": text})) });
+        let content = (!text.is_empty() || logprobs.is_some() || verification.is_some())
+            .then(|| Choice { logprobs, verification, ..delta(index, json!({"content": text})) });
         let finish = finish
             .map(|reason| Choice { finish_reason: Some(reason.name()), ..delta(index, json!({})) });
         events(content.into_iter().chain(finish).map(|choice| self.chunk(vec![choice])))
@@ -132,14 +136,20 @@ fn assistant(content: &str) -> Value {
 }
 
 fn delta<'a>(index: usize, delta: Value) -> Choice<'a> {
-    Choice { index, content: Content::Delta(delta), logprobs: None, finish_reason: None }
+    Choice {
+        index,
+        content: Content::Delta(delta),
+        logprobs: None,
+        finish_reason: None,
+        verification: None,
+    }
 }
 
 fn usage(totals: &Generation) -> Value {
-    json!({
+    totals.with_check_work(json!({
         "prompt_tokens": totals.prompt_tokens,
         "completion_tokens": totals.completion_tokens,
         "total_tokens": totals.prompt_tokens + totals.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
-    })
+    }))
 }

@@ -14,6 +14,7 @@ use crate::engine::{Beams, Sampling, Stopping};
 use crate::kernels::Bias;
 use crate::prompt::Vocabulary;
 use crate::steering::{Library, Settings, Shift};
+use crate::verify::{Checks, Verify};
 
 const MOST_STOPS: usize = 4;
 const LONGEST_STOP: usize = 1024;
@@ -34,6 +35,8 @@ pub struct Fields {
     pti: Value,
     #[serde(default)]
     decoding: Value,
+    #[serde(default)]
+    verify: Value,
     continue_final_message: Option<bool>,
     add_generation_prompt: Option<bool>,
     n: Option<usize>,
@@ -124,6 +127,15 @@ impl Fields {
             given => Spec::parse(given.clone())
                 .and_then(|spec| methods.check(&spec).map(|()| Some(spec)))
                 .map_err(|error| ApiError::invalid("decoding", error)),
+        }
+    }
+
+    /// `alias` may name a preset, which the field overrides.
+    pub fn verify(&self, alias: Option<&str>, checks: &Checks) -> Result<Option<Verify>, ApiError> {
+        match &self.verify {
+            Value::Null => Ok(alias.and_then(|name| checks.presets.get(name)).cloned()),
+            given => Verify::parse(given.clone())
+                .map_err(|error| ApiError::invalid("verify", format!("{error:#}"))),
         }
     }
 

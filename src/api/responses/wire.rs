@@ -56,7 +56,7 @@ impl Document {
             "pti": shift,
         });
         let usage = totals.map_or(Value::Null, |totals| json!({"usage": usage(totals)}));
-        merge([own, self.repeated.clone(), usage])
+        merge([own, self.repeated.clone(), usage, verification(&self.said)])
     }
 
     fn message(&self, content: Vec<Value>) -> Value {
@@ -116,7 +116,9 @@ impl Narrator for Document {
 
     fn update(&mut self, Update { said, .. }: Update) -> Events {
         let delta = json!({"delta": said.text, "logprobs": self.logprobs(&said.logprobs)});
-        let is_silent = said.text.is_empty() && said.logprobs.is_empty();
+        let delta = merge([delta, verification(&said)]);
+        let is_silent =
+            said.text.is_empty() && said.logprobs.is_empty() && said.verification.is_none();
         self.said.add(said);
         match is_silent {
             true => Events::new(),
@@ -147,6 +149,11 @@ impl Narrator for Document {
     }
 }
 
+/// As an object with that one field, if it has one.
+fn verification(said: &Said) -> Value {
+    said.verification.as_ref().map_or(Value::Null, |own| json!({"verification": own}))
+}
+
 /// The fields of several objects. Later ones win.
 fn merge<const N: usize>(objects: [Value; N]) -> Value {
     let fields =
@@ -155,11 +162,11 @@ fn merge<const N: usize>(objects: [Value; N]) -> Value {
 }
 
 fn usage(totals: &Generation) -> Value {
-    json!({
+    totals.with_check_work(json!({
         "input_tokens": totals.prompt_tokens,
         "input_tokens_details": {"cached_tokens": totals.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": totals.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": totals.prompt_tokens + totals.completion_tokens,
-    })
+    }))
 }

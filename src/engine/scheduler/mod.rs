@@ -66,7 +66,7 @@ struct Budget {
 pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 
 pub struct Scheduler<T> {
-    /// Oldest first. All are older than all that wait.
+    /// Oldest first, by when they were admitted.
     pub running: Vec<Group<T>>,
     waiting: VecDeque<Group<T>>,
     pool: BlockPool,
@@ -87,8 +87,20 @@ impl<T> Scheduler<T> {
 
     /// Makes a group of the sequences. They must never outgrow [`Limits::room`].
     pub fn add(&mut self, sequences: Vec<Sequence>, state: T) {
-        self.waiting.push_back(Group { id: self.groups_added, sequences, preemptions: 0, state });
+        let group = self.new_group(sequences, state);
+        self.waiting.push_back(group);
+    }
+
+    /// As `add`, but it waits only for groups that were preempted, or were added like this.
+    pub fn add_first(&mut self, sequences: Vec<Sequence>, state: T) {
+        let group = Group { goes_first: true, ..self.new_group(sequences, state) };
+        let place = self.waiting.partition_point(|own| own.preemptions > 0 || own.goes_first);
+        self.waiting.insert(place, group);
+    }
+
+    fn new_group(&mut self, sequences: Vec<Sequence>, state: T) -> Group<T> {
         self.groups_added += 1;
+        Group { id: self.groups_added, sequences, preemptions: 0, goes_first: false, state }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -178,7 +190,7 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Starts the oldest waiting group, if all known tokens fit. Room for tokens not yet generated
+    /// Starts the first waiting group, if all known tokens fit. Room for tokens not yet generated
     /// is not reserved, since most answers end long before their limit.
     fn admit(&mut self) -> bool {
         let Some(next) = self.waiting.front() else { return false };

@@ -404,6 +404,18 @@ fn questions_about_an_encoded_photo_share_a_step() {
 }
 
 #[test]
+fn follow_ups_pass_those_that_wait_and_keep_their_own_order() {
+    let mut scheduler = Scheduler::new(ROOMY);
+    let sequences = |text| vec![Job::new(&[(3, text, false)], None, 0).sequence()];
+    scheduler.add(sequences(0), "waiting");
+    scheduler.add_first(sequences(1), "first");
+    scheduler.add_first(sequences(2), "second");
+    scheduler.schedule(&|_, _| false);
+    let order = Vec::from_iter(scheduler.running.iter().map(|group| group.state));
+    assert_eq!(order, ["first", "second", "waiting"]);
+}
+
+#[test]
 fn only_a_shift_keeps_the_last_prompt_token_out_of_the_stems_step() {
     for (strength, tokens, samples) in [(None, 0..STEM + 1, true), (Some(1), 0..STEM, false)] {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, step_tiles: 2, ..ROOMY });

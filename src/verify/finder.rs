@@ -1,0 +1,262 @@
+//! Finds the objects that English text says are there. It goes by the words around a name, and has
+//! no grammar.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use super::names::{Name, Names, entries};
+use crate::labels::plural;
+
+const DETERMINERS: &str = "a an the this these those some its his her their each one two three four \
+                           five several many few multiple various other another";
+
+/// What can follow a noun, and seldom follows an adjective.
+const AFTER_NOUNS: &str = "is are was were has have appears appear can in on at by with near next \
+                           beside behind under above of to from for that which while";
+
+const DENIALS: &str = "no not without neither nor absence lack lacks devoid cannot never";
+
+/// A denial reaches no further than these.
+const CLAUSE_ENDS: &str = ". ! ? ; : \n ( ) but while although though however except besides only \
+                           than because so suggesting indicating due";
+
+/// Denials that are about something other than what is there.
+const NOT_DENYING: &str = "only just far";
+
+static NOT_OBJECTS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let phrases = entries(include_str!("not_objects.txt"));
+    let spelling = |phrase: &str| match phrase.strip_prefix("_ ") {
+        Some(_) => phrase.to_owned(),
+        None => join(&words(phrase)),
+    };
+    phrases.map(spelling).flat_map(|phrase| [plural(&phrase), phrase]).collect()
+});
+
+/// The most words in one of those phrases.
+const LONGEST_PHRASE: usize = 3;
+
+pub struct Mention {
+    pub name: Arc<Name>,
+    /// In bytes.
+    pub span: Range<usize>,
+}
+
+/// Looks for the names in some lists. Of two with the same name, the first list decides.
+pub struct Finder<'a>(pub &'a [&'a Names]);
+
+impl Finder<'_> {
+    pub fn find(&self, text: &str) -> Vec<Mention> {
+        let words = words(text);
+        let mut mentions = Vec::new();
+        let mut is_denied = false;
+        let mut at = 0;
+        while at < words.len() {
+            let (before, rest) = words.split_at(at);
+            let name = self.longest_name(rest);
+            let name_length = name.map_or(0, |(length, _)| length);
+            if let Some(length) = harmless_phrase(rest).filter(|&length| length > name_length) {
+                at += length;
+            } else if let Some((length, name)) = name {
+                let (own, after) = rest.split_at(length);
+                let is_noun = !name.is_ambiguous || is_noun(name, before, own, after);
+                if is_noun && !is_denied && !is_denied_by(after) && !self.is_modifier(own, after) {
+                    let span = own[0].span.start..own[length - 1].span.end;
+                    mentions.push(Mention { name: name.clone(), span });
+                }
+                at += length;
+            } else {
+                is_denied = starts_denial(rest) || is_denied && !ends_denial(rest);
+                at += 1;
+            }
+        }
+        mentions
+    }
+
+    /// With its length in words.
+    fn longest_name(&self, words: &[Word]) -> Option<(usize, &Arc<Name>)> {
+        let longest = self.0.iter().map(|names| names.longest).max()?.min(words.len());
+        (1..=longest).rev().find_map(|length| {
+            let form = join(&words[..length]);
+            Some((length, self.0.iter().find_map(|names| names.get(&form))?))
+        })
+    }
+
+    /// As in "pizza box" and "train station".
+    fn is_modifier(&self, own: &[Word], after: &[Word]) -> bool {
+        let Some(next) = after.first() else { return false };
+        let is_plural = own.last().is_some_and(|word| word.text.ends_with('s'));
+        // In "a man watches" and "a dog can", what follows is a verb.
+        let precedes_name = self.longest_name(after).is_some_and(|(_, name)| !name.is_ambiguous);
+        !is_plural && (precedes_name || NOT_OBJECTS.contains(&format!("_ {}", next.text)))
+    }
+}
+
+/// The length of a phrase at the start of `words` that names no object, though part of it would.
+fn harmless_phrase(words: &[Word]) -> Option<usize> {
+    let lengths = 2..=LONGEST_PHRASE.min(words.len());
+    lengths.rev().find(|&length| NOT_OBJECTS.contains(&join(&words[..length])))
+}
+
+/// Tells "an orange on a plate" from "an orange wall" and "it is orange".
+fn is_noun(name: &Name, before: &[Word], own: &[Word], after: &[Word]) -> bool {
+    let determiner = before.iter().rev().take(3).position(|word| word.is_in(DETERMINERS));
+    let is_plural = join(own) != name.singular;
+    let is_in_list = before.last().is_some_and(|word| word.is_in(", and of with"));
+    let is_in_phrase = determiner.is_some_and(|gap| {
+        let between = &before[before.len() - gap..];
+        between.iter().all(|word| !word.is_in(AFTER_NOUNS) && !word.is_in("and or ,"))
+    });
+    let ends_phrase = match after {
+        [] => true,
+        // "An orange and white cat" goes on with an adjective.
+        [joiner, next, ..] if joiner.is_in(", and or") => is_plural || next.is_in(DETERMINERS),
+        [next, ..] => next.is_punctuation() || next.is_in(AFTER_NOUNS) || next.is_participle(),
+    };
+    (is_in_phrase || is_plural && is_in_list) && ends_phrase
+}
+
+fn starts_denial(words: &[Word]) -> bool {
+    let is_denial = words[0].is_in(DENIALS) || words[0].text.ends_with("n't");
+    is_denial && !words.get(1).is_some_and(|next| next.is_in(NOT_DENYING))
+}
+
+/// "No cars, buses or vans" is one denial. "No cars, and a man" is not.
+fn ends_denial(words: &[Word]) -> bool {
+    let starts_clause = |word: &Word| word.is_in("a an the there it he she they his her their");
+    words[0].is_in(CLAUSE_ENDS)
+        || words[0].is_in(", and as") && words.get(1).is_some_and(starts_clause)
+}
+
+/// As in "the driver is not visible".
+fn is_denied_by(after: &[Word]) -> bool {
+    let phrase = join(&after[..after.len().min(3)]);
+    let rest = ["is not ", "are not ", "isn't ", "aren't "].map(|verb| phrase.strip_prefix(verb));
+    let is_about_presence = |rest: &str| {
+        ["visible", "present", "shown", "seen"].iter().any(|word| rest.starts_with(word))
+    };
+    rest.into_iter().flatten().any(is_about_presence)
+}
+
+/// A word, or one mark of punctuation. A line's end counts as a mark.
+pub(super) struct Word {
+    /// In lower case.
+    pub text: String,
+    span: Range<usize>,
+}
+
+impl Word {
+    pub fn is_punctuation(&self) -> bool {
+        !self.text.starts_with(char::is_alphanumeric)
+    }
+
+    fn is_in(&self, list: &str) -> bool {
+        list.split(' ').any(|word| word == self.text)
+    }
+
+    fn is_participle(&self) -> bool {
+        self.text.len() > 5 && (self.text.ends_with("ing") || self.text.ends_with("ed"))
+    }
+}
+
+fn join(words: &[Word]) -> String {
+    Vec::from_iter(words.iter().map(|word| &*word.text)).join(" ")
+}
+
+/// A hyphen between letters joins them, and `'s` stands apart. Markdown's emphasis is left out.
+pub(super) fn words(text: &str) -> Vec<Word> {
+    let mut words = Vec::new();
+    let mut rest = text;
+    while let Some(first) = rest.chars().next() {
+        let length = match first {
+            _ if first.is_alphanumeric() => word_length(rest),
+            '\'' | '’' if rest[first.len_utf8()..].starts_with('s') => first.len_utf8() + 1,
+            _ => first.len_utf8(),
+        };
+        let start = text.len() - rest.len();
+        if first == '\n' || !(first.is_whitespace() || "*_`".contains(first)) {
+            let spelling = rest[..length].to_lowercase().replace('’', "'");
+            words.push(Word { text: spelling, span: start..start + length });
+        }
+        rest = &rest[length..];
+    }
+    words
+}
+
+fn word_length(text: &str) -> usize {
+    let goes_on = |at: usize, c: char| {
+        let after = &text[at + c.len_utf8()..];
+        match c {
+            '-' => after.starts_with(char::is_alphanumeric),
+            '\'' | '’' => text[..at].ends_with('n') && after.starts_with('t'),
+            _ => c.is_alphanumeric(),
+        }
+    };
+    text.char_indices().find(|&(at, c)| !goes_on(at, c)).map_or(text.len(), |(at, _)| at)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn found(lists: &[&Names], text: &str) -> String {
+        let mentions = Finder(lists).find(text);
+        Vec::from_iter(mentions.into_iter().map(|mention| &text[mention.span])).join(", ")
+    }
+
+    #[test]
+    fn only_objects_that_are_said_to_be_there_are_found() {
+        for (text, expected) in [
+            // Plurals, and names of two words.
+            ("Two Women, some knives and three people.", "Women, knives, people"),
+            ("Hot dogs by a dog's teddy bear.", "Hot dogs, dog, teddy bear"),
+            ("A scarlet carpet, and a cat-like shape.", ""),
+            // Denials.
+            ("There are no cars, buses or vans, but a bicycle leans there.", "bicycle"),
+            ("It doesn’t show any people, and the bench is empty.", "bench"),
+            ("A desk without a laptop. A lamp stands by.", "desk, lamp"),
+            ("The driver is not visible in the truck.", "truck"),
+            ("Not only a cat is here.", "cat"),
+            // Words with another meaning.
+            ("An orange wall, and a door that is orange.", ""),
+            ("An orange and white cat sniffs an orange.", "cat, orange"),
+            ("Apples and oranges lie on a glass table.", "Apples, oranges, table"),
+            ("A man can see a can of soda, and watches a dog.", "man, can, dog"),
+            ("A baseball player at a baseball game holds a baseball.", "player, baseball"),
+            ("She is facing the camera in a tank top.", ""),
+            // Names that describe something else.
+            ("A pizza box at the train station, near train tracks.", "box"),
+            ("A baby elephant behind home plate.", "elephant"),
+            // Lists and Markdown.
+            (
+                "1. **Chair**: red\n2. _Coffee table_\n- cup\n- bowl",
+                "Chair, Coffee table, cup, bowl",
+            ),
+            ("### No text\n* A vase", "vase"),
+        ] {
+            assert_eq!(found(&[Names::built_in()], text), expected, "in {text:?}");
+        }
+    }
+
+    #[test]
+    fn own_names_come_before_the_built_in_rules() {
+        let own = ["Pallet Jack", "tank top"].map(|name| Name::parse(name).unwrap());
+        let own = Names::from_iter(own);
+        let text = "Two pallet jacks, and a tank top.";
+        assert_eq!(found(&[&own, Names::built_in()], text), "pallet jacks, tank top");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(2000))]
+
+        #[test]
+        fn any_text_gives_mentions_in_order(text in "(cat|İ|no|n|t|s|orange|an|[-'’ *.,\n🐕]){0,14}") {
+            let spans = Finder(&[Names::built_in()]).find(&text).into_iter().map(|own| own.span);
+            let spans = Vec::from_iter(spans);
+            prop_assert!(spans.is_sorted_by(|a, b| a.end <= b.start));
+            prop_assert!(spans.into_iter().all(|span| text.get(span).is_some()));
+        }
+    }
+}
