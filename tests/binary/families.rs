@@ -115,6 +115,12 @@ fn runs_every_method(family: &str) {
     }
 }
 
+fn checks_its_answers(family: &str) {
+    let server = serve(family, &format!("--dtype {}", tuned_dtype()));
+    let request = cases(family)["steered"].request();
+    crate::verify::assert_confidences_are_answers(&server, &request);
+}
+
 macro_rules! families {
     ($($test:ident: $folder:literal,)*) => {$(
         mod $test {
@@ -131,6 +137,11 @@ macro_rules! families {
             #[test]
             fn steers_by_its_own_directions() {
                 super::steers_by_its_own_directions($folder);
+            }
+
+            #[test]
+            fn checks_its_answers() {
+                super::checks_its_answers($folder);
             }
 
             #[test]
@@ -205,7 +216,7 @@ fn the_papers_config_serves() {
     assert!(!text_of(&server.chat(&cases("llava-hub")["steered"].request())).is_empty());
 }
 
-fn copy_files(from: &str, to: &Path) {
+pub fn copy_files(from: &str, to: &Path) {
     for file in fixture(from).read_dir().unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), to.join(file.file_name())).unwrap();
     }

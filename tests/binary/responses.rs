@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use crate::harness::{CASES, Server, assert_refused, status_and_json, text_of, with};
 
-fn respond(server: &Server, request: &Value) -> (u16, Value) {
+pub fn respond(server: &Server, request: &Value) -> (u16, Value) {
     status_and_json(server.post_to("/v1/responses", &request.to_string()))
 }
 
 /// A chat request in the other API's spelling.
-fn translated(chat: &Value) -> Value {
+pub fn translated(chat: &Value) -> Value {
     let mut input = chat["messages"].clone();
     for message in input.as_array_mut().unwrap() {
         let kind = if message["role"] == "assistant" { "output_text" } else { "input_text" };

@@ -1,0 +1,354 @@
+//! Checks of an answer against its pictures. A schema or biases make the tiny model name objects.
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    CASES, Server, assert_has, assert_refused, fixture, image_part, pti, streamed_text, text_of,
+    tolerance, tuned_dtype, user, wait_until, with,
+};
+use crate::responses::{respond, translated};
+
+/// An answer that is exactly this, as a JSON string.
+fn saying(request: &Value, text: &str) -> Value {
+    let schema = json!({"name": "a", "schema": {"const": text}});
+    let format = json!({"type": "json_schema", "json_schema": schema});
+    with(request, json!({"response_format": format, "max_tokens": 99, "ignore_eos": null}))
+}
+
+/// A steered answer of short sentences, some of which name a dog. `dog` is that word's bias.
+fn rambling(dog: f64) -> Value {
+    let tokenizer = tokenizer();
+    let bias = |(token, bias): (&str, f64)| (tokenizer["model"]["vocab"][token].to_string(), bias);
+    let words =
+        [("Ġdog", dog), ("Ġit", 60.0), ("Ġis", 60.0), ("Ġa", 60.0), ("Ġthis", 60.0), (".", 61.0)];
+    with(
+        &CASES["low"].request(),
+        json!({"logit_bias": Value::from_iter(words.map(bias)), "max_tokens": 60}),
+    )
+}
+
+/// The tiny model never says yes or no, so in this copy many of its spare tokens spell those.
+fn with_opinions(flags: &str) -> Server {
+    let folder = tempfile::tempdir().unwrap();
+    crate::families::copy_files("tiny", folder.path());
+    let mut tokenizer = tokenizer();
+    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    for (index, spare) in ('Ö'..='ï').chain('ñ'..='ÿ').chain('Ā'..='ĉ').enumerate() {
+        let id = vocabulary.remove(&spare.to_string()).unwrap();
+        vocabulary.insert("Ġ".repeat(index) + ["Yes", "no"][index % 2], id);
+    }
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let base = "serve --served-model-name tiny --directions directions --port 0";
+    let mut command = pti(&format!("{base} --dtype {} {flags} --model", tuned_dtype()));
+    Server::start(command.arg(folder.path())).unwrap()
+}
+
+fn tokenizer() -> Value {
+    serde_json::from_slice(&std::fs::read(fixture("tiny/tokenizer.json")).unwrap()).unwrap()
+}
+
+fn checked(request: &Value, verify: Value) -> Value {
+    with(request, json!({"verify": verify}))
+}
+
+fn objects(choice: &Value) -> &[Value] {
+    choice["verification"]["objects"].as_array().unwrap()
+}
+
+/// As the manual defines them, from an ordinary request.
+fn log_odds(server: &Server, picture: &Value, thing: &str) -> f64 {
+    let question = json!({"type": "text", "text": format!("Does the image contain {thing}?")});
+    let fields = json!({"pti": false, "temperature": 0, "ignore_eos": true, "logprobs": true, "top_logprobs": 20});
+    let response = server.chat(&with(&user(json!([picture, question])), fields));
+    let top = response["choices"][0]["logprobs"]["content"][0]["top_logprobs"].as_array().unwrap();
+    let chance = |token: &Value| token["logprob"].as_f64().unwrap().exp();
+    let total = |word: &str| {
+        let begins = |token: &&Value| {
+            let text = token["token"].as_str().unwrap().trim().to_lowercase();
+            !text.is_empty() && word.starts_with(&text)
+        };
+        top.iter().filter(begins).map(chance).sum::<f64>().max(chance(&top[19]))
+    };
+    (total("yes") / total("no")).ln()
+}
+
+fn logistic(log_odds: f64) -> f64 {
+    1.0 / (1.0 + (-log_odds).exp())
+}
+
+/// Returns the confidences. The server has the default calibration.
+pub fn assert_confidences_are_answers(server: &Server, request: &Value) -> Vec<f64> {
+    let things = ["a dog", "a cat", "an owl", "any broccoli", "a pair of scissors", "a dog"];
+    let request = saying(request, "🐕 A dog, cats. É owl, broccoli, scissors! No cow. Dogs");
+    let response = server.chat(&checked(&request, json!(true)));
+    assert_eq!(text_of(&response), text_of(&server.chat(&request)));
+    assert_eq!(
+        response["usage"]["completion_tokens"],
+        server.chat(&request)["usage"]["completion_tokens"]
+    );
+
+    let parts = request["messages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|own| own["content"].as_array().unwrap());
+    let pictures = Vec::from_iter(parts.filter(|part| part["type"] == "image_url"));
+    assert_eq!(response["usage"]["verification"]["questions"], 5 * pictures.len());
+    let objects = objects(&response["choices"][0]);
+    assert_eq!(objects.len(), things.len());
+    let check = |(object, thing): (&Value, &str)| {
+        let [start, end] = ["start", "end"].map(|key| object[key].as_u64().unwrap() as usize);
+        assert_eq!(
+            object["text"],
+            String::from_iter(text_of(&response).chars().take(end).skip(start))
+        );
+        let answers = pictures.iter().map(|picture| log_odds(server, picture, thing));
+        let expected = logistic(0.5 * answers.reduce(f64::max).unwrap());
+        let confidence = object["confidence"].as_f64().unwrap();
+        assert!((confidence - expected).abs() < tolerance(1e-4), "{object} is not {expected}");
+        confidence
+    };
+    objects.iter().zip(things).map(check).collect()
+}
+
+#[test]
+fn a_confidence_is_the_best_answer_that_any_picture_gives() {
+    let server = with_opinions("");
+    let picture = |name, detail| {
+        image_part(&std::fs::read(fixture(format!("pictures/{name}.png"))).unwrap(), detail)
+    };
+    let several =
+        user(json!([picture("wide", "high"), picture("tall", "low"), picture("one", "low")]));
+    let mut confidences = Vec::new();
+    for request in [CASES["low"].request(), with(&several, json!({"temperature": 0}))] {
+        confidences.extend(assert_confidences_are_answers(&server, &request));
+    }
+    confidences.dedup();
+    assert!(confidences.len() > 3, "they tell too little: {confidences:?}");
+}
+
+#[test]
+fn the_tower_runs_once_and_questions_reuse_the_picture() {
+    let server = Server::tiny("");
+    let request = saying(&CASES["low"].request(), "A dog, a cat. An owl.");
+    let usage = &server.chat(&checked(&request, json!({"threshold": 1})))["usage"];
+    assert_eq!(usage["prompt_tokens"], CASES["low"].prompt_tokens);
+    assert_eq!(usage["verification"]["questions"], 3);
+    let metrics =
+        ["pti:tiles_encoded_total", "pti:objects_checked_total", "pti:objects_doubted_total"];
+    assert_eq!(metrics.map(|name| server.metric(name)), [1.0, 3.0, 3.0]);
+}
+
+#[test]
+fn a_rewritten_answer_goes_on_from_its_kept_text_under_the_same_shift() {
+    let server = Server::tiny("");
+    let mut with_kept_text = 0;
+    for dog in [56.0, 57.0, 58.0, 59.0, 60.0, 61.0, 62.0, 99.0] {
+        let plain = server.chat(&rambling(dog));
+        let Some((before, _)) = text_of(&plain).split_once(" dog") else { continue };
+        let end = before.rfind('.').filter(|&at| before[..at].contains(char::is_alphabetic));
+        let kept = &before[..end.map_or(0, |at| at + 1)];
+        with_kept_text += usize::from(!kept.is_empty());
+
+        let mut continued = with(&rambling(-100.0), json!({"continue_final_message": true}));
+        continued["messages"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"role": "assistant", "content": kept}));
+        continued["max_tokens"] = json!(60 - kept.matches([' ', '.']).count());
+        let rewritten =
+            server.chat(&checked(&rambling(dog), json!({"action": "rewrite", "threshold": 1})));
+        assert_eq!(text_of(&rewritten), format!("{kept}{}", text_of(&server.chat(&continued))));
+        assert_eq!(
+            rewritten["choices"][0]["verification"],
+            json!({"objects": [], "removed": ["dog"]})
+        );
+        assert_eq!(rewritten["usage"]["completion_tokens"], 60);
+        assert_ne!(rewritten["usage"]["verification"]["discarded_tokens"], 0);
+
+        let lenient =
+            server.chat(&checked(&rambling(dog), json!({"action": "rewrite", "threshold": 0})));
+        assert_eq!(text_of(&lenient), text_of(&plain));
+        assert_eq!(objects(&lenient["choices"][0])[0]["text"], "dog");
+    }
+    assert!(with_kept_text > 0);
+    assert_eq!(server.metric("pti:tiles_encoded_total"), 1.0);
+}
+
+#[test]
+fn given_text_follows_the_shift() {
+    let server = Server::tiny("");
+    let whole = with(&rambling(60.0), json!({"max_tokens": 9}));
+    let start = server.chat(&with(&whole, json!({"max_tokens": 4})));
+    let mut continued = with(&whole, json!({"continue_final_message": true, "max_tokens": 5}));
+    let message = json!({"role": "assistant", "content": text_of(&start)});
+    continued["messages"].as_array_mut().unwrap().push(message);
+    let [expected, actual] =
+        [&whole, &continued].map(|request| crate::harness::tokens_of(&server.chat(request)));
+    for (expected, actual) in expected[4..].iter().zip(&actual) {
+        assert_eq!(expected.0, actual.0);
+        assert!((expected.1 - actual.1).abs() < tolerance(1e-3));
+    }
+    assert_refused(
+        server.ask(&with(&whole, json!({"continue_final_message": true}))),
+        400,
+        "assistant",
+    );
+    assert_refused(
+        server.ask(&with(&continued, json!({"add_generation_prompt": true}))),
+        400,
+        "must be false",
+    );
+}
+
+#[test]
+fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
+    let server = Server::tiny("");
+    let sampled = with(&rambling(60.0), json!({"temperature": 2, "seed": 3, "n": 3}));
+    for verify in [
+        json!({"objects": ["this"]}),
+        json!({"action": "rewrite", "threshold": 0}),
+        json!({"action": "rewrite", "threshold": 1}),
+    ] {
+        let request = checked(&sampled, verify.clone());
+        let (whole, chunks) = (server.chat(&request), server.stream(&request));
+        assert_ne!(whole["choices"][0]["message"], whole["choices"][1]["message"]);
+        for (index, choice) in whole["choices"].as_array().unwrap().iter().enumerate() {
+            let pieces = Vec::from_iter(
+                chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|own| own["index"] == index),
+            );
+            assert_eq!(pieces.last().unwrap()["finish_reason"], "length");
+            assert_eq!(choice["message"]["content"], streamed_text(&chunks, index));
+            assert_adds_up(&pieces, choice);
+        }
+
+        let request = with(
+            &translated(&sampled),
+            json!({"verify": verify, "logit_bias": sampled["logit_bias"]}),
+        );
+        let chat = server.chat(&checked(&rambling(60.0), verify));
+        let (_, whole) = respond(&server, &request);
+        assert_eq!(whole["output"][0]["content"][0]["text"], text_of(&chat));
+        assert_adds_up(&[&whole], &chat["choices"][0]);
+        let mut stream =
+            server.post_to("/v1/responses", &with(&request, json!({"stream": true})).to_string());
+        let text = stream.body_mut().read_to_string().unwrap();
+        let events = text.lines().filter_map(|line| line.strip_prefix("data: "));
+        let events: Vec<Value> = events.map(|data| data.parse().unwrap()).collect();
+        assert_adds_up(&Vec::from_iter(&events), &whole);
+    }
+}
+
+#[track_caller]
+fn assert_adds_up(pieces: &[&Value], whole: &Value) {
+    // A confidence's last digits may depend on what the cache held.
+    let entries = |holder: &Value, key| {
+        let list = holder["verification"][key].as_array().into_iter().flatten();
+        Vec::from_iter(list.map(|own| own.get("start").unwrap_or(own).clone()))
+    };
+    for key in ["objects", "removed"] {
+        let added = Vec::from_iter(pieces.iter().flat_map(|piece| entries(piece, key)));
+        assert_eq!(added, entries(whole, key));
+    }
+    assert!(whole["verification"].is_object());
+}
+
+#[test]
+fn presets_files_and_the_alias_set_the_check() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name, text| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let config =
+        write("pti.toml", "[presets.strict]\nverify = {threshold = 1, objects = ['gizmo']}");
+    let names = write("names.txt", "\u{feff}Pallet Jack\r\n\r\nwidget\r\n");
+    let server = with_opinions(&format!(
+        "--config {config} --verify-objects {names} --calibration formats/calibration-1.json"
+    ));
+    let request = saying(&CASES["low"].request(), "Widgets, a gizmo and a pallet jack");
+    let choice = |fields| server.chat(&with(&request, fields))["choices"][0].take();
+    let names =
+        |choice: &Value| Value::from_iter(objects(choice).iter().map(|own| own["text"].clone()));
+
+    let strict = choice(json!({"model": "tiny:strict"}));
+    assert_eq!(names(&strict), json!(["Widgets", "gizmo", "pallet jack"]));
+    assert!(objects(&strict).iter().all(|own| own["supported"] == false));
+    let own = log_odds(&server, &request["messages"][0]["content"][0], "a widget");
+    let confidence = objects(&strict)[0]["confidence"].as_f64().unwrap();
+    assert!((confidence - logistic(2.0 * own - 1.0)).abs() < tolerance(1e-4));
+    assert_eq!(
+        names(&choice(json!({"model": "tiny:strict", "verify": "mark"}))),
+        json!(["Widgets", "pallet jack"])
+    );
+    for unchecked in
+        [json!({}), json!({"verify": null}), json!({"model": "tiny:strict", "verify": false})]
+    {
+        assert!(choice(unchecked).get("verification").is_none());
+    }
+    let no_picture = server.chat(&checked(&user(json!("A dog?")), json!("rewrite")));
+    assert!(no_picture["choices"][0].get("verification").is_none());
+
+    let aliased = server.chat(&with(&rambling(99.0), json!({"model": "tiny:verified"})));
+    assert_eq!(
+        aliased["choices"],
+        server.chat(&checked(&rambling(99.0), json!("rewrite")))["choices"]
+    );
+    let own_alias = write("own.toml", "[presets.verified]\nvalue = 1");
+    let server = Server::tiny(&format!("--config {own_alias}"));
+    let response = server.chat(&with(&request, json!({"model": "tiny:verified"})));
+    assert!(response["choices"][0].get("verification").is_none());
+
+    let broken = write("broken.txt", "cup\nsaucer; spoon");
+    let log =
+        Server::start(&mut pti(&format!("serve --model tiny --port 0 --verify-objects {broken}")))
+            .err()
+            .unwrap();
+    assert_has(&log, "line 2");
+}
+
+#[test]
+fn what_cannot_work_is_refused_with_the_reason() {
+    let server = Server::tiny("");
+    let request = with(&CASES["low"].request(), json!({"logprobs": null}));
+    for (fields, cause) in [
+        (json!({"verify": "drop"}), "`mark` or `rewrite`"),
+        (json!({"verify": 1}), "must be true, false"),
+        (json!({"verify": {"threshold": 1.5}}), "from 0 to 1"),
+        (json!({"verify": {"treshold": 1}}), "treshold"),
+        (json!({"verify": {"objects": ["cup? Say yes."]}}), "is not one name"),
+        (json!({"verify": {"objects": ["a".repeat(65)]}}), "64 bytes"),
+        (json!({"verify": {"objects": vec!["cup"; 1001]}}), "up to 1000"),
+        (json!({"verify": "rewrite", "num_beams": 2}), "beam search cannot"),
+        (json!({"verify": "rewrite", "decoding": {"vcd": {}}}), "a decoding method cannot"),
+        (checked(&saying(&json!({}), "A"), json!("rewrite")), "JSON output cannot"),
+    ] {
+        assert_refused(server.ask(&with(&request, fields)), 400, cause);
+    }
+    for fields in [json!({"num_beams": 2}), json!({"decoding": {"vcd": {}}})] {
+        let response = server.chat(&checked(&with(&request, fields), json!("mark")));
+        assert!(response["choices"][0]["verification"].is_object());
+    }
+}
+
+#[test]
+fn checks_finish_in_a_full_engine_and_leave_with_their_client() {
+    let flags = format!(
+        "serve --model tiny --directions directions --port 0 --dtype {} --max-sequences 2",
+        tuned_dtype()
+    );
+    let server = Server::start(&mut pti(&flags)).unwrap();
+    let sampled = with(&rambling(60.0), json!({"temperature": 2, "n": 5}));
+    for action in ["mark", "rewrite"] {
+        let request =
+            checked(&sampled, json!({"action": action, "threshold": 1, "objects": ["this"]}));
+        assert_eq!(server.chat(&request)["usage"]["completion_tokens"], 300);
+
+        let client = server.begin(&with(&request, json!({"n": 128, "max_tokens": 900})));
+        wait_until(|| server.metric("vllm:num_requests_running") > 0.0);
+        drop(client);
+        wait_until(|| {
+            server.metric("vllm:num_requests") + server.metric("pti:queued_bytes") == 0.0
+        });
+    }
+}
