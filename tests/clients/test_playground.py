@@ -108,7 +108,9 @@ def test_the_copied_code_gives_the_same_answer(page, tmp_path):
         return subprocess.check_output([program, "-c", code], cwd=tmp_path, env=environment)
 
     assert json.loads(run("curl", "sh"))["choices"][0]["message"]["content"].strip() == shown
-    assert run("Python", sys.executable).decode().strip() == shown
+    text, verification = run("Python", sys.executable).decode().strip().rsplit("\n", 1)
+    assert text.strip() == shown
+    assert "objects" in verification
 
 
 def test_errors_come_in_words(blank, url):
@@ -141,6 +143,31 @@ def test_text_stays_text_with_its_differences_marked_on_a_phone(page):
     expect(page.locator("#answers mark")).to_have_text(["big blue", "red"])
     expect(page.locator("#steered .answer")).to_contain_text("<img src=x> A red cup.")
     assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_doubted_objects_are_underlined_and_each_has_its_confidence(page):
+    def reply(route):
+        action = route.request.post_data_json["verify"]
+        objects = [
+            {"text": "dog", "start": 5, "end": 8, "confidence": 0.97, "supported": True},
+            {"text": "teddy bear", "start": 15, "end": 25, "confidence": 0.08, "supported": False},
+        ]
+        choice = {"delta": {"content": " 🐕 A dog and a teddy bear."}}
+        if action == "mark":
+            choice["verification"] = {"objects": objects, "removed": []}
+        if action == "rewrite":
+            verification = {"objects": objects[:1], "removed": ["teddy bear"]}
+            choice = {"delta": {"content": " 🐕 A dog sleeps."}, "verification": verification}
+        route.fulfill(body=f"data: {json.dumps({'choices': [choice]})}\n\ndata: [DONE]\n\n")
+
+    page.route("**/completions", reply)
+    pick(page)
+    page.get_by_role("button", name="Ask").click()
+    expect(page.locator("#answers u")).to_have_text(["teddy bear"])
+    expect(page.locator("#answers li")).to_have_text(["dog 97%", "teddy bear 8%"])
+    page.get_by_label("Check objects").select_option("rewrite")
+    expect(page.locator("#answers li")).to_have_text(["dog 97%", "removed: teddy bear"])
+    expect(page.locator("#answers mark")).to_have_text(["and a teddy bear", "sleeps"])
 
 
 def test_text_is_dark_on_light_or_light_on_dark(page):

@@ -18,7 +18,7 @@ let model = "";
 const files = new Map();
 /** @type {{file: File, url: string} | undefined} */
 let photo;
-/** @type {((pti: object | false) => object) | undefined} The request that the answers belong to. */
+/** @type {((ways: {pti: object | false, verify: string | false}) => object) | undefined} The request that the answers belong to. */
 let asked;
 let rerun = 0;
 
@@ -63,7 +63,7 @@ function takeStoredStrengths() {
 
 function showStrengths() {
   for (const slider of sliders) slider.nextElementSibling?.replaceChildren(slider.valueAsNumber.toFixed(2));
-  const zeros = sliders.every((slider) => slider.valueAsNumber === 0) ? "At zero, both answers are the same. Move a slider." : "";
+  const zeros = sliders.every((slider) => slider.valueAsNumber === 0) ? "At zero, nothing is steered." : "";
   element("advice").textContent = files.size ? zeros : "This server has no directions, so it cannot steer.";
 }
 
@@ -76,6 +76,7 @@ function readForm() {
     detail: field("detail").value,
     tokens: field("tokens").valueAsNumber,
     pti: files.size > 0 && { directions: field("directions").value, ...strengths },
+    verify: field("verify").value || false,
   };
 }
 
@@ -94,11 +95,20 @@ function choosePhoto(file) {
   reader.readAsDataURL(file);
 }
 
+function askSecond() {
+  if (!asked) return;
+  const { pti, verify } = readForm();
+  const isSteered = pti && sliders.some((slider) => slider.valueAsNumber !== 0);
+  const title = verify ? "Checked" : "Plain";
+  element("steered-title").textContent = isSteered ? `Steered${verify ? " and checked" : ""}` : title;
+  steered.ask(asked({ pti, verify }));
+}
+
 function steerAgain() {
   showStrengths();
   rerun ||= setTimeout(() => {
     rerun = 0;
-    if (asked) steered.ask(asked(readForm().pti));
+    askSecond();
   }, SLIDER_PAUSE);
 }
 
@@ -121,9 +131,9 @@ element("form").onsubmit = (event) => {
   event.preventDefault();
   if (!photo) return notify("Choose a photo first.");
   const [question, { url }] = [readForm(), photo];
-  asked = (pti) => request({ ...question, pti }, url);
-  unsteered.ask(asked(false));
-  steered.ask(asked(question.pti));
+  asked = (ways) => request({ ...question, ...ways }, url);
+  unsteered.ask(asked({ pti: false, verify: false }));
+  askSecond();
 };
 element("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -158,6 +168,7 @@ element("directions").onchange = () => {
   takeStoredStrengths();
   steerAgain();
 };
+element("verify").onchange = askSecond;
 element("curl").onclick = () => copy(curl);
 element("python").onclick = () => copy(python);
 

@@ -18,13 +18,14 @@ macro_rules! asset {
 }
 
 /// Each one's path, type and text.
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "html", include_str!("index.html")),
     asset!("style.css", "css"),
     asset!("main.js", "javascript"),
     asset!("pane.js", "javascript"),
     asset!("server.js", "javascript"),
     asset!("diff.js", "javascript"),
+    asset!("marks.js", "javascript"),
     asset!("snippets.js", "javascript"),
 ];
 

@@ -1,9 +1,12 @@
-// One of the two answers: its stream, its text and its timing.
+// One of the two answers: its stream, its text, its objects and its timing.
 
+import { drawAnswer, drawObjects } from "./marks.js";
 import { streamChat } from "./server.js";
 
 export class Pane {
-  text = "";
+  #content = "";
+  /** @type {import("./server.js").Verification} */
+  #verification = { objects: [], removed: [] };
   #running = new AbortController();
 
   /**
@@ -19,6 +22,11 @@ export class Pane {
     this.error = error;
   }
 
+  /** Some models begin with a space. */
+  get text() {
+    return this.#content.trimStart();
+  }
+
   /**
    * Cancels the answer that is still running.
    * @param {object} request
@@ -28,7 +36,8 @@ export class Pane {
     const { signal } = (this.#running = new AbortController());
     const started = performance.now();
     let [first, ending] = [0, ""];
-    this.text = this.error.textContent = "";
+    this.#content = this.error.textContent = "";
+    this.#verification = { objects: [], removed: [] };
     this.timing.textContent = "Reading the photo…";
     this.section.ariaBusy = "true";
     this.onChange();
@@ -36,10 +45,12 @@ export class Pane {
       for await (const { choices, usage } of streamChat(request, signal)) {
         if (signal.aborted) return;
         const [seconds, choice] = [(performance.now() - started) / 1000, choices?.[0]];
-        if (choice?.delta.content || choice?.finish_reason) first ||= seconds;
+        if (choice?.delta.content || choice?.verification || choice?.finish_reason) first ||= seconds;
         if (choice?.finish_reason === "length") ending = ", cut at the limit";
         if (!first) continue;
-        this.text = (this.text + (choice?.delta.content ?? "")).trimStart();
+        this.#content += choice?.delta.content ?? "";
+        this.#verification.objects.push(...(choice?.verification?.objects ?? []));
+        this.#verification.removed.push(...(choice?.verification?.removed ?? []));
         const rest = usage
           ? `${usage.completion_tokens} tokens in ${seconds.toFixed(1)} s${ending}. ` +
             `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens were cached.`
@@ -57,7 +68,9 @@ export class Pane {
 
   /** @param {import("./diff.js").Run[]} runs */
   show(runs) {
-    const mark = (/** @type {string} */ textContent) => Object.assign(document.createElement("mark"), { textContent });
-    this.answer.replaceChildren(...runs.map(({ text, differs }) => (differs ? mark(text) : text)));
+    const trimmed = this.#content.length - this.text.length;
+    const objects = this.#verification.objects.map((own) => ({ ...own, start: own.start - trimmed, end: own.end - trimmed }));
+    this.answer.replaceChildren(...drawAnswer(runs, objects));
+    this.section.querySelector(".objects")?.replaceChildren(...drawObjects(this.#verification));
   }
 }

@@ -3,7 +3,10 @@
 /** @typedef {{directions: string} & Record<string, number | string>} Steering */
 /** @typedef {{id: string, pti: Steering | null}} Model */
 /** @typedef {{prompt_tokens: number, completion_tokens: number, prompt_tokens_details: {cached_tokens: number}}} Usage */
-/** @typedef {{choices?: {delta: {content?: string}, finish_reason: string | null}[], usage?: Usage, error?: {message: string}}} Chunk */
+/** @typedef {{text: string, start: number, end: number, confidence: number, supported: boolean}} Checked */
+/** @typedef {{objects: Checked[], removed: string[]}} Verification */
+/** @typedef {{delta: {content?: string}, finish_reason: string | null, verification?: Verification}} Choice */
+/** @typedef {{choices?: Choice[], usage?: Usage, error?: {message: string}}} Chunk */
 
 export const BASE = new URL("v1", document.baseURI).href;
 

@@ -1,20 +1,20 @@
-// The steered request as code. It reads the photo from its file, and the key from the environment.
+// The second answer's request as code. It reads the photo from its file, and the key from the environment.
 
 import { BASE, account } from "./server.js";
 
-/** @typedef {{model: string, question: string, detail: string, tokens: number, pti: object | false}} Question */
+/** @typedef {{model: string, question: string, detail: string, tokens: number, pti: object | false, verify: string | false}} Question */
 
 /**
  * @param {Question} asked
  * @param {string} url
  * @returns {object}
  */
-export function request({ model, question, detail, tokens, pti }, url) {
+export function request({ model, question, detail, tokens, pti, verify }, url) {
   const content = [
     { type: "image_url", image_url: { url, detail } },
     { type: "text", text: question },
   ];
-  return { model, messages: [{ role: "user", content }], temperature: 0, max_tokens: tokens, pti };
+  return { model, messages: [{ role: "user", content }], temperature: 0, max_tokens: tokens, pti, verify };
 }
 
 /**
@@ -48,7 +48,7 @@ export function curl(asked, photo) {
  * @param {File} photo
  * @returns {string}
  */
-export function python({ model, question, detail, tokens, pti }, photo) {
+export function python({ model, question, detail, tokens, pti, verify }, photo) {
   const quoted = JSON.stringify;
   return `import base64
 ${account.key ? "import os\n" : ""}from pathlib import Path
@@ -67,8 +67,8 @@ response = client.chat.completions.create(
     messages=[{"role": "user", "content": content}],
     temperature=0,
     max_tokens=${tokens},
-    extra_body={"pti": ${pti ? quoted(pti) : "False"}},
+    extra_body={"pti": ${pti ? quoted(pti) : "False"}, "verify": ${verify ? quoted(verify) : "False"}},
 )
 print(response.choices[0].message.content)
-`;
+${verify ? "print(response.choices[0].verification)\n" : ""}`;
 }
