@@ -152,7 +152,9 @@ struct Answered {
 pub fn check_flags(benchmark: &ArgMatches) -> Result<()> {
     let is_typed = |id: &str| benchmark.value_source(id) == Some(ValueSource::CommandLine);
     let ignored =
-        ["model", "dtype", "directions", "vti_directions"].into_iter().find(|id| is_typed(id));
+        ["model", "dtype", "directions", "vti_directions", "verify_objects", "calibration"]
+            .into_iter()
+            .find(|id| is_typed(id));
     match ignored.map(|id| id.replace('_', "-")) {
         Some(flag) if is_typed("answers") => {
             bail!("--answers runs no model, so it takes no --{flag}")

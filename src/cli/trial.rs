@@ -13,13 +13,13 @@ use serde_json::{Map, Value, json};
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::labels::LabelArgs;
+use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
 use crate::eval::benchmarks::{Chair, Reader};
 use crate::eval::{Item, by_photo};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
-use crate::service::Service;
 
 #[derive(clap::Args)]
 pub struct ChairArgs {
@@ -50,7 +50,7 @@ impl ChairArgs {
 
 #[derive(clap::Args)]
 pub struct TrialArgs {
-    /// A way to steer, as a request's `pti` object with optional "layers": [FIRST, LAST] and "decoding". Repeat it for more
+    /// A way to steer, as a request's `pti` object with optional "layers": [FIRST, LAST], "decoding" and "verify". Repeat it for more
     #[arg(long, value_name = "[NAME=]JSON")]
     pub arm: Vec<ArmSpec>,
 
@@ -137,18 +137,13 @@ impl TrialArgs {
 
     /// Loads the model. With it come the settings that a run records.
     pub fn start(&self, asking: Asking) -> Result<(Local, Map<String, Value>)> {
-        let (model, mut prompter) = self.model.load()?;
+        let Loaded { service, model, settings: own } =
+            Loaded::new(&self.model, &self.catalog, &self.engine)?;
         let mut settings = settings(asking)?;
-        settings.insert("model".into(), self.model.describe()?);
-        settings.insert("weights".into(), model.identity.fingerprint.clone().into());
-        settings.insert("dtype".into(), model.kernels().precision().name().into());
-        let catalog = self.catalog.load(&model.identity)?;
+        settings.extend(own);
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
         let vti_digest = vti_file.as_deref().map(crate::files::digest);
-        let (engine, _) =
-            self.engine.start(model, &mut prompter, self.model.gpu_memory_fraction)?;
-        let service = Service::new(prompter, catalog, engine);
-        Ok((Local { catalog: service.catalog(), service, vti_digest, asking }, settings))
+        Ok((Local { catalog: service.catalog(), service, model, vti_digest, asking }, settings))
     }
 }
 

@@ -1,18 +1,19 @@
 //! `pti tune`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
-use crate::eval::answering::{Answerer, Arm, ArmSpec, collect};
+use crate::eval::answering::{Answerer, Arm, ArmSpec, Local, collect};
 use crate::eval::benchmarks::{Benchmark, Chair};
 use crate::eval::tuning::Search;
-use crate::eval::{FEWEST_PHOTOS, Finding, Report, Run, check_photos};
+use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
 use crate::steering::{Directions, Strengths, TUNING};
+use crate::verify::Calibration;
 
 /// The provenance key that holds the scores on the photos that were kept apart.
 const SCORES: &str = "scores";
@@ -25,6 +26,10 @@ pub struct Args {
     /// The folder for answers and reports. A search that is there already is resumed
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+
+    /// Fit `verify`'s confidences to the labels, and search for nothing. --save names the file
+    #[arg(long, requires = "save", conflicts_with_all = ["arm", "keys", "values", "max_f1_loss"])]
+    calibrate: bool,
 
     /// The direction file to write [default: the one given to --directions]
     #[arg(long, value_name = "FILE")]
@@ -68,6 +73,9 @@ pub fn run(args: Args) -> Result<()> {
     let (local, mut settings) = args.trial.start(args.trial.asking(512)?)?;
     settings.insert("benchmark".into(), chair.name().into());
     let (mut run, arms) = (Run::open(&args.out, settings)?, local.arms(&specs, &items[0])?);
+    if args.calibrate {
+        return calibrate(&chair, &items, &arms[1], &local, run, save);
+    }
     trial::leave_out_seen(&mut items, &arms, &local)?;
     ensure!(
         items.len() >= 2 * FEWEST_PHOTOS,
@@ -127,8 +135,42 @@ pub fn run(args: Args) -> Result<()> {
     Ok(writeln!(out, "{outcome}\n{} now stores {}.", save.display(), shift.strengths)?)
 }
 
+/// `arm` marks its objects.
+fn calibrate(
+    chair: &Chair,
+    items: &[Item],
+    arm: &Arm,
+    local: &Local,
+    mut run: Run,
+    save: &Path,
+) -> Result<()> {
+    let answers = collect(local, &mut run, items, std::slice::from_ref(arm))?;
+    let marks = Marks::new(chair, items, &answers[0]).expect("the arm marks");
+    let old = local.catalog.checks.calibration;
+    let samples = Vec::from_iter(
+        marks.confidences().map(|(confidence, is_real)| (old.log_odds(confidence), is_real)),
+    );
+    let new = Calibration::fit(&samples).context("cannot calibrate")?;
+    let provenance =
+        json!({"photos": items.len(), "objects": samples.len(), "settings": run.settings()});
+    new.write(save, &local.model, provenance)?;
+    Ok(writeln!(
+        std::io::stdout(),
+        "With the slope {:.3} and intercept {:.3} that were in use:\n{marks}\n\n\
+         {} now stores the slope {:.3} and intercept {:.3}. Give it to --calibration.",
+        old.slope,
+        old.intercept,
+        save.display(),
+        new.slope,
+        new.intercept
+    )?)
+}
+
 impl Args {
     fn specs(&self) -> Result<Vec<ArmSpec>> {
+        if self.calibrate {
+            return Ok(vec![r#"marked={"verify": "mark"}"#.parse().expect("it is an arm")]);
+        }
         let pairs =
             self.keys.iter().flat_map(|&key| self.values.iter().map(move |&value| (key, value)));
         let grid = pairs.filter(|&pair| pair != (0.0, 0.0)).map(|(key, value)| {
@@ -143,8 +185,8 @@ impl Args {
         };
         ensure!(!specs.is_empty(), "the grid has only zeros");
         ensure!(
-            specs.iter().all(|spec| spec.decoding.is_none()),
-            "a direction file cannot store `decoding`. Compare methods with `pti eval`"
+            specs.iter().all(|spec| spec.extras.is_empty()),
+            "a direction file cannot store `decoding` or `verify`. Compare those with `pti eval`"
         );
         check_unique("arms", specs.iter().map(|spec| &spec.name))?;
         Ok(specs)

@@ -115,7 +115,9 @@ impl Comparison {
             curve: Vec::new(),
         };
         let baseline = benchmark.as_chair().map(|chair| (chair, captions(chair, &arms[0])));
-        for arm in arms[1..].iter().filter(|arm| !is_random(arm)) {
+        // Marks alone leave the answers as they were, so there is nothing to compare.
+        let only_marks = |arm: &Answers| arm.marks.is_some() && arm.texts == arms[0].texts;
+        for arm in arms[1..].iter().filter(|arm| !is_random(arm) && !only_marks(arm)) {
             let (own, random) =
                 (row(arm), arms.iter().find(|other| other.arm == random_twin(&arm.arm)));
             let Some((chair, baseline)) = &baseline else {

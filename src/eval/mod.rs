@@ -3,6 +3,7 @@
 pub mod answering;
 pub mod benchmarks;
 mod comparison;
+mod marks;
 mod report;
 mod run;
 pub mod saved;
@@ -13,14 +14,17 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 pub use comparison::Comparison;
+pub use marks::Marks;
 pub use report::Report;
 pub use run::Run;
 pub use verdict::{FEWEST_PHOTOS, Finding};
 
 use crate::files::digest;
 use crate::prompt::ImageFile;
+use crate::verify::Verification;
 
 /// One question about one photo.
 #[derive(Clone)]
@@ -44,6 +48,17 @@ impl Item {
 pub struct Answers {
     pub arm: String,
     pub texts: Vec<String>,
+    /// One for each text, if the arm marks its objects.
+    pub marks: Option<Vec<Verification>>,
+}
+
+/// One arm's answer to one item.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Reply {
+    #[serde(rename = "answer")]
+    pub text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verification: Option<Verification>,
 }
 
 /// The name of the arm that is another's control, with random directions.

@@ -1,50 +1,18 @@
 //! A run's folder: its settings, and every answer so far.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Item;
+use super::{Item, Reply};
 use crate::files;
+use crate::journal::Journal;
 
 const FORMAT_VERSION: u32 = 1;
-
-/// Lines of JSON that are only added to, so that a kill costs at most an unfinished last one.
-pub struct Journal(Mutex<File>);
-
-impl Journal {
-    pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Self, Vec<T>)> {
-        let open = || {
-            let (mut file, mut bytes) =
-                (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
-            file.try_lock().context("another run is using it")?;
-            file.read_to_end(&mut bytes)?;
-            let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-            let entries = serde_json::Deserializer::from_slice(&bytes[..whole])
-                .into_iter()
-                .collect::<Result<_, _>>()?;
-            file.set_len(whole as u64)?;
-            anyhow::Ok((Self(Mutex::new(file)), entries))
-        };
-        open().with_context(|| format!("cannot use {}", path.display()))
-    }
-
-    pub fn add(&self, entry: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(entry)? + "\n";
-        self.0
-            .lock()
-            .expect("nothing panics while it is held")
-            .write_all(line.as_bytes())
-            .context("cannot save an answer")
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -59,7 +27,8 @@ struct Entry {
     id: String,
     /// A digest of the photo and the question.
     input: String,
-    answer: String,
+    #[serde(flatten)]
+    reply: Reply,
 }
 
 pub struct Run {
@@ -116,7 +85,7 @@ impl Run {
         &self.manifest.settings
     }
 
-    pub fn answer(&self, arm: &str, item: &Item) -> Result<Option<String>> {
+    pub fn answer(&self, arm: &str, item: &Item) -> Result<Option<Reply>> {
         let entries = self.entries.lock().expect("nothing panics while it is held");
         match entries.get(&(arm.into(), item.id.clone())) {
             Some(entry) if entry.input != input(item) => {
@@ -126,12 +95,12 @@ impl Run {
                     item.id
                 )
             }
-            entry => Ok(entry.map(|entry| entry.answer.clone())),
+            entry => Ok(entry.map(|entry| entry.reply.clone())),
         }
     }
 
-    pub fn save(&self, arm: &str, item: &Item, answer: String) -> Result<()> {
-        let entry = Entry { arm: arm.into(), id: item.id.clone(), input: input(item), answer };
+    pub fn save(&self, arm: &str, item: &Item, reply: Reply) -> Result<()> {
+        let entry = Entry { arm: arm.into(), id: item.id.clone(), input: input(item), reply };
         self.journal.add(&entry)?;
         self.entries
             .lock()

@@ -31,6 +31,7 @@ pub fn read(
     let answers = |((arm, _), texts): (&(String, _), HashMap<String, String>)| Answers {
         arm: arm.clone(),
         texts: items.iter().map(|item| texts[&item.id].clone()).collect(),
+        marks: None,
     };
     Ok(files.iter().zip(all).map(answers).collect())
 }

@@ -116,6 +116,7 @@ mod tests {
                     .map(|arm| Answers {
                         arm: arm.name.clone(),
                         texts: vec![arm.name.clone(); items.len()],
+                        marks: None,
                     })
                     .collect())
             });

@@ -5,11 +5,11 @@ mod finder;
 mod names;
 mod sentences;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use calibration::{Calibration, log_odds_of_yes};
 pub use finder::{Finder, Mention};
@@ -84,6 +84,14 @@ pub struct Checks {
     pub presets: BTreeMap<String, Verify>,
 }
 
+impl Checks {
+    /// Of all that decides a confidence, besides the model and the request.
+    pub fn digest(&self) -> String {
+        let questions = [&self.names, Names::built_in()].map(Names::questions);
+        crate::files::digest(json!([questions, self.calibration]).to_string().as_bytes())
+    }
+}
+
 /// What a check found in a choice, or in a stretch of one.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Verification {
@@ -96,6 +104,15 @@ impl Verification {
     pub fn add(&mut self, next: Self) {
         self.objects.extend(next.objects);
         self.removed.extend(next.removed);
+    }
+
+    /// Some of the objects, each once with its confidence, as in `dog 0.98, cup 0.21`.
+    pub fn summary(&self, is_wanted: impl Fn(&Checked) -> bool) -> String {
+        let mut seen = HashSet::new();
+        let wanted = self.objects.iter().filter(|object| is_wanted(object));
+        let entries =
+            wanted.map(|own| format!("{} {:.2}", own.text.to_lowercase(), own.confidence));
+        Vec::from_iter(entries.filter(|entry| seen.insert(entry.clone()))).join(", ")
     }
 }
 

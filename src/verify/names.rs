@@ -1,6 +1,6 @@
 //! The names of objects that a check looks for, and the question that it asks about each.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
@@ -95,6 +95,10 @@ impl Names {
     pub fn read(path: &Path) -> Result<Self> {
         let parse = |line: &str| entries(line).map(Name::parse).collect::<Result<Vec<_>>>();
         Ok(read_lines(path, parse)?.into_iter().flatten().collect())
+    }
+
+    pub fn questions(&self) -> BTreeSet<String> {
+        self.by_form.values().map(|name| name.question()).collect()
     }
 
     /// `form` is in lower case.

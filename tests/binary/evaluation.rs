@@ -88,6 +88,70 @@ fn a_method_is_an_arm_here_and_on_a_server() {
 }
 
 #[test]
+fn a_check_is_an_arm_here_and_on_a_server() {
+    let desk = desk();
+    let server =
+        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
+    let letters = Value::from_iter(('a'..='z').map(String::from));
+    let rewrite = json!({"verify": {"action": "rewrite", "threshold": 1, "objects": letters}});
+    let arms = format!(r#"--arm marked={{"verify":"mark"}} --arm rewritten={rewrite}"#);
+    let printed = desk.run(&format!("eval {CHAIR} {MODEL} {arms} --out here"), 0);
+    assert_has(&printed, "rewritten/cut");
+    assert!(!printed.contains("marked/cut") && !printed.contains("/random"));
+    desk.run(&format!("eval {CHAIR} --url {} {arms} --out there", server.url("")), 0);
+    let all = answers(&desk, "here");
+    assert_eq!(all, answers(&desk, "there"));
+    let of = |arm: &str| {
+        Vec::from_iter(all.iter().filter(|([own, _], _)| own == arm).map(|(_, text)| text))
+    };
+    assert_eq!(of("marked"), of("unsteered"));
+    assert_ne!(of("rewritten"), of("unsteered"));
+}
+
+/// The tiny model names no labelled object, so its saved answers are replaced.
+#[test]
+fn marks_are_scored_and_calibrated_against_the_labels() {
+    let desk = desk();
+    for index in 0..40 {
+        desk.write(&format!("{index}.png"), std::fs::read(fixture("pictures/one.png")).unwrap());
+    }
+    desk.label(&vec![vec!["dog", "cup"]; 40]);
+    let chair = format!("chair --instances instances.json --detail low --max-tokens 1 {MODEL}");
+    let eval = format!(r#"{chair} --arm marked={{"verify":"mark"}}"#);
+    desk.eval(&eval);
+    let mark = |text: &str, start: usize, confidence: f64| json!({"text": text, "start": start, "end": start + 3, "confidence": confidence, "supported": confidence > 0.5});
+    let replace = |line: &str| {
+        let mut entry: Value = line.parse().unwrap();
+        // Every fourth photo has the check wrong about both. The cup is never checked.
+        let is_wrong = entry["id"].as_str().unwrap().parse::<u32>().unwrap() % 4 == 0;
+        let [dog, cat] = if is_wrong { [0.1, 0.9] } else { [0.9, 0.1] };
+        entry["answer"] = json!("🐕 dog, cat, cup");
+        entry["verification"] =
+            json!({"objects": [mark("dog", 2, dog), mark("cat", 7, cat)], "removed": []});
+        entry
+    };
+    desk.lines("run/answers.jsonl", desk.read("run/answers.jsonl").lines().map(replace));
+    let marks = &desk.eval(&eval)["marks"][0];
+    let expected = json!({"real": 40, "invented": 40, "auroc": 0.75, "caught": 75.0, "wrongly_doubted": 25.0, "caught_at_6": 0.0});
+    assert_eq!(marks["checked"], expected);
+    assert_eq!((&marks["all"]["real"], &marks["all"]["auroc"]), (&json!(80), &json!(0.875)));
+    assert_eq!(marks["bands"][0]["share_real"], 0.25);
+    assert_has(&desk.read("run/report.html"), "AUROC is 0.875");
+
+    let tune = chair.replace("chair", "tune") + " --calibrate --save fit.json --out run";
+    assert_has(&desk.run(&format!("{tune} --samples 9"), 1), "Use more photos");
+    desk.run(&tune, 0);
+    // The default slope of 0.5 gave 0.9, where 0.75 was right: the square root of those odds.
+    let fit: Value = desk.read("fit.json").parse().unwrap();
+    assert!((fit["slope"].as_f64().unwrap() - 0.25).abs() < 0.02, "{fit}");
+    assert!(fit["intercept"].as_f64().unwrap().abs() < 1e-6);
+    assert_has(
+        &desk.run(&format!("eval {eval} --calibration fit.json --out run"), 1),
+        "the arm `marked` was",
+    );
+}
+
+#[test]
 fn a_server_gives_the_same_answers_in_every_decoding() {
     let desk = desk();
     desk.run("directions random first.safetensors", 0);

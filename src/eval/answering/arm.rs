@@ -1,57 +1,79 @@
-//! An arm is one way of steering and decoding.
+//! An arm is one way of steering, decoding and checking.
 
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::decoding::{Layers, Spec};
 use crate::steering::{Settings, Shift};
+use crate::verify::{Action, Verify};
 
 #[derive(Clone)]
 pub struct Arm {
     pub name: String,
-    /// What a run records of it. For a server, it is also the request's `pti` field, but for `decoding`.
+    /// What a run records of it. For a server, all but the extras is the request's `pti` field.
     pub definition: Value,
     /// For a model in this process.
     pub shift: Option<Shift>,
+    pub extras: Extras,
+}
+
+/// What an arm does besides the shift. Each is a request's field of the same name.
+#[derive(Clone, Default, Serialize)]
+pub struct Extras {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub decoding: Option<Spec>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verify: Option<Verify>,
+}
+
+impl Extras {
+    pub fn fields(&self) -> Map<String, Value> {
+        // Through text, so that an f32 keeps its short form, which a saved run reads back exactly.
+        serde_json::to_string(self).and_then(|text| text.parse()).expect("it is plain JSON")
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.decoding.is_none() && self.verify.is_none()
+    }
+
+    pub fn marks(&self) -> bool {
+        self.verify.as_ref().is_some_and(|verify| verify.action == Action::Mark)
+    }
 }
 
 impl Arm {
     pub const UNSTEERED: &str = "unsteered";
 
     pub fn unsteered() -> Self {
-        Self { name: Self::UNSTEERED.into(), definition: false.into(), shift: None, decoding: None }
+        Self {
+            name: Self::UNSTEERED.into(),
+            definition: false.into(),
+            shift: None,
+            extras: Extras::default(),
+        }
     }
 
     /// `steering` is an object, which is empty if nothing is shifted.
-    pub fn new(
-        name: String,
-        mut steering: Value,
-        shift: Option<Shift>,
-        decoding: Option<Spec>,
-    ) -> Self {
-        if let Some(spec) = &decoding {
-            // Through text, so that an f32 keeps its short form, which a saved run reads back exactly.
-            steering["decoding"] = serde_json::to_string(spec)
-                .and_then(|text| text.parse())
-                .expect("it is plain JSON");
+    pub fn new(name: String, mut steering: Value, shift: Option<Shift>, extras: Extras) -> Self {
+        for (field, value) in extras.fields() {
+            steering[field] = value;
         }
-        Self { name, definition: steering, shift, decoding }
+        Self { name, definition: steering, shift, extras }
     }
 }
 
-/// An arm as it is asked for: `[NAME=]JSON`, where the JSON is a `pti` object with optional `layers`
-/// and `decoding`.
+/// An arm as it is asked for: `[NAME=]JSON`, where the JSON is a `pti` object with optional `layers`,
+/// `decoding` and `verify`.
 #[derive(Clone)]
 pub struct ArmSpec {
     pub name: String,
     pub fields: Map<String, Value>,
     pub settings: Settings,
     pub layers: Layers,
-    pub decoding: Option<Spec>,
+    pub extras: Extras,
 }
 
 impl ArmSpec {
@@ -62,13 +84,13 @@ impl ArmSpec {
             fields: Map::new(),
             settings: Settings::default(),
             layers: None,
-            decoding: None,
+            extras: Extras::default(),
         }
     }
 
-    /// A method with nothing beside it runs alone.
+    /// Extras with nothing beside them run unsteered.
     pub fn is_shifted(&self) -> bool {
-        self.decoding.is_none() || self.layers.is_some() || !self.fields.is_empty()
+        self.extras.is_empty() || self.layers.is_some() || !self.fields.is_empty()
     }
 }
 
@@ -96,5 +118,7 @@ fn parse(text: &str) -> Result<ArmSpec> {
     let layers = fields.remove("layers").map(<[usize; 2]>::deserialize).transpose();
     let layers = layers.context("`layers` must be the first and the last, such as [8, 23]")?;
     let decoding = fields.remove("decoding").map(Spec::parse).transpose().context("decoding")?;
-    Ok(ArmSpec { name, decoding, settings: Settings::deserialize(fields.clone())?, fields, layers })
+    let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
+    let extras = Extras { decoding, verify };
+    Ok(ArmSpec { name, extras, settings: Settings::deserialize(fields.clone())?, fields, layers })
 }

@@ -6,17 +6,19 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
 
-use super::{Answerer, Arm, ArmSpec, Asking, Decoding};
+use super::{Answerer, Arm, ArmSpec, Asking, Decoding, Extras};
 use crate::decoding::{Spec, check_layers};
 use crate::engine::{Beams, Sampling};
-use crate::eval::{Item, random_twin};
+use crate::eval::{Item, Reply, random_twin};
+use crate::model::Identity;
 use crate::prompt::{Message, Picture, decode_picture};
-use crate::service::{self, Catalog, Options, Service};
+use crate::service::{self, Catalog, Options, Said, Service};
 use crate::steering::{Directions, Shift};
 
 pub struct Local {
     pub service: Arc<Service>,
     pub catalog: Arc<Catalog>,
+    pub model: Identity,
     /// Of the file that the catalog has VTI's directions from.
     pub vti_digest: Option<String>,
     pub asking: Asking,
@@ -27,21 +29,27 @@ fn toward(shift: &Shift, directions: Directions) -> Shift {
 }
 
 impl Local {
-    fn arm(&self, name: String, shift: Option<Shift>, decoding: Option<Spec>) -> Arm {
+    fn arm(&self, name: String, shift: Option<Shift>, extras: Extras) -> Arm {
         let mut steering = shift.as_ref().map_or(
             json!({}),
             |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
         );
-        if let Some(Spec::Vti(_)) = decoding {
+        if let Some(Spec::Vti(_)) = extras.decoding {
             steering["vti_directions"] = self.vti_digest.clone().into();
         }
-        Arm::new(name, steering, shift, decoding)
+        if extras.verify.is_some() {
+            steering["checks"] = self.catalog.checks.digest().into();
+        }
+        Arm::new(name, steering, shift, extras)
     }
 
     fn resolve(&self, spec: &ArmSpec) -> Result<Arm> {
-        spec.decoding.iter().try_for_each(|decoding| self.catalog.methods.check(decoding))?;
+        spec.extras
+            .decoding
+            .iter()
+            .try_for_each(|decoding| self.catalog.methods.check(decoding))?;
         if !spec.is_shifted() {
-            return Ok(self.arm(spec.name.clone(), None, spec.decoding.clone()));
+            return Ok(self.arm(spec.name.clone(), None, spec.extras.clone()));
         }
         let mut shift = self.catalog.library.shift(None, &spec.settings)?;
         if let Some([first, last]) = spec.layers {
@@ -49,7 +57,7 @@ impl Local {
             shift = toward(&shift, shift.directions.only_layers(&(first..=last)));
         }
         ensure!(shift.has_effect(), "its strengths are all zero");
-        Ok(self.arm(spec.name.clone(), Some(shift), spec.decoding.clone()))
+        Ok(self.arm(spec.name.clone(), Some(shift), spec.extras.clone()))
     }
 
     fn options(&self, item: &Item, arm: &Arm) -> Result<Options> {
@@ -60,7 +68,7 @@ impl Local {
             }
             Decoding::Beam { beams } => (0.0, 1.0, Some(beams)),
         };
-        let own_beams = arm.decoding.as_ref().and_then(Spec::beams);
+        let own_beams = arm.extras.decoding.as_ref().and_then(Spec::beams);
         ensure!(
             own_beams.is_none() || temperature == 0.0,
             "`{}` searches by beams, and cannot sample",
@@ -69,7 +77,8 @@ impl Local {
         let seed = self.asking.seed(item);
         Ok(Options {
             shift: arm.shift.clone(),
-            decoding: arm.decoding.clone(),
+            decoding: arm.extras.decoding.clone(),
+            verify: arm.extras.verify.clone(),
             beams: beams.or(own_beams).map(|count| Beams { count, length_penalty: 1.0 }),
             sampling: Sampling { temperature, top_p, seed, ..Sampling::PLAIN },
             ..Options::GREEDY
@@ -96,7 +105,7 @@ impl Answerer for Local {
         Some(self.arm(
             random_twin(&steered.name),
             Some(toward(shift, shift.directions.randomized(0))),
-            steered.decoding.clone(),
+            steered.extras.clone(),
         ))
     }
 
@@ -106,7 +115,7 @@ impl Answerer for Local {
             .methods
             .vti
             .as_ref()
-            .filter(|_| matches!(arm.decoding, Some(Spec::Vti(_))));
+            .filter(|_| matches!(arm.extras.decoding, Some(Spec::Vti(_))));
         arm.shift.as_ref().is_some_and(|shift| shift.directions.is_made_from(&item.digest))
             || vti.is_some_and(|own| own.photos.contains(&item.digest))
     }
@@ -119,7 +128,7 @@ impl Answerer for Local {
         &self,
         item: &Item,
         arms: &[&Arm],
-        save: &dyn Fn(&Arm, String) -> Result<()>,
+        save: &dyn Fn(&Arm, Reply) -> Result<()>,
     ) -> Result<()> {
         let picture = Picture::Pixels(decode_picture(&std::fs::read(&item.photo)?)?);
         let message = Message::about(picture, self.asking.detail, &item.question);
@@ -128,7 +137,8 @@ impl Answerer for Local {
             let job =
                 self.service.prepare(&conversation, self.options(item, arm)?, &self.catalog)?;
             let mut choices = job.start_up_to(self.asking.max_tokens)?.gather().await?;
-            save(arm, choices.remove(0).text)
+            let Said { text, verification, .. } = choices.remove(0);
+            save(arm, Reply { text, verification })
         };
         service::wait_for(try_join_all(arms.iter().map(answer))).map(drop)
     }

@@ -5,15 +5,14 @@ mod client;
 mod local;
 mod remote;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Answers, Item, Run};
+use super::{Answers, Item, Reply, Run};
+use crate::parallel::in_parallel;
 use crate::progress::Progress;
 use crate::prompt::Detail;
-pub use arm::{Arm, ArmSpec};
+pub use arm::{Arm, ArmSpec, Extras};
 pub use client::Client;
 pub use local::Local;
 pub use remote::Remote;
@@ -63,7 +62,7 @@ pub trait Answerer: Sync {
         &self,
         item: &Item,
         arms: &[&Arm],
-        save: &dyn Fn(&Arm, String) -> Result<()>,
+        save: &dyn Fn(&Arm, Reply) -> Result<()>,
     ) -> Result<()>;
 }
 
@@ -97,32 +96,20 @@ pub fn collect(
         answerer.at_once(count.div_ceil(jobs.len().max(1)).max(1)),
         |(item, arms)| {
             let save =
-                |arm: &Arm, text| run.save(&arm.name, item, text).map(|()| progress.advance());
+                |arm: &Arm, reply| run.save(&arm.name, item, reply).map(|()| progress.advance());
             (answerer.answer(item, arms, &save))
                 .with_context(|| format!("no answer about {}", item.photo.display()))
         },
     )?;
     let answers = |arm: &Arm| {
-        let texts =
+        let replies =
             items.iter().map(|item| run.answer(&arm.name, item)?.context("an answer is missing"));
-        Ok(Answers { arm: arm.name.clone(), texts: texts.collect::<Result<_>>()? })
+        let replies = replies.collect::<Result<Vec<_>>>()?;
+        let texts = replies.iter().map(|reply| reply.text.clone()).collect();
+        let verifications: Option<_> =
+            replies.into_iter().map(|reply| reply.verification).collect();
+        let marks = verifications.filter(|_| arm.extras.marks());
+        Ok(Answers { arm: arm.name.clone(), texts, marks })
     };
     arms.iter().map(answers).collect()
-}
-
-/// Starts the jobs in order, and none after a failure.
-pub fn in_parallel<T: Sync>(
-    jobs: &[T],
-    threads: usize,
-    work: impl Fn(&T) -> Result<()> + Sync,
-) -> Result<()> {
-    let next = AtomicUsize::new(0);
-    let take_turns = || {
-        let mut own = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Relaxed)));
-        own.try_for_each(&work).inspect_err(|_| next.store(jobs.len(), Relaxed))
-    };
-    std::thread::scope(|scope| {
-        let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_turns)));
-        threads.into_iter().try_for_each(|thread| thread.join().expect("no job panics"))
-    })
 }

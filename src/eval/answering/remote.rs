@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Answerer, Arm, ArmSpec, Asking, Client, Decoding};
-use crate::eval::{Item, random_twin};
+use super::{Answerer, Arm, ArmSpec, Asking, Client, Decoding, Extras};
+use crate::eval::{Item, Reply, random_twin};
 use crate::steering::Library;
 
 pub struct Remote {
@@ -82,8 +82,8 @@ impl Answerer for Remote {
         for spec in specs {
             ensure!(spec.layers.is_none(), "a server cannot be asked for `layers`");
             ensure!(
-                spec.decoding.is_none() || self.can_steer,
-                "only a pti server is known to take `decoding`"
+                spec.extras.is_empty() || self.can_steer,
+                "only a pti server is known to take `decoding` or `verify`"
             );
             let definition = if spec.is_shifted() {
                 self.applied(spec.fields.clone().into(), sample)?
@@ -95,7 +95,7 @@ impl Answerer for Remote {
                 "the server does not say that it steered, so it cannot run `{}`",
                 spec.name
             );
-            arms.push(Arm::new(spec.name.clone(), definition, None, spec.decoding.clone()));
+            arms.push(Arm::new(spec.name.clone(), definition, None, spec.extras.clone()));
         }
         if specs.is_empty() && self.can_steer {
             let definition = self.applied(Value::Null, sample)?;
@@ -105,7 +105,7 @@ impl Answerer for Remote {
                 .flatten()
                 .filter_map(|(_, value)| value.as_f64());
             if strengths.any(|strength| strength != 0.0) {
-                arms.push(Arm::new(ArmSpec::stored().name, definition, None, None));
+                arms.push(Arm::new(ArmSpec::stored().name, definition, None, Extras::default()));
             }
         }
         // Others may refuse a field that they do not know, and a gateway may hide one of ours.
@@ -141,18 +141,29 @@ impl Answerer for Remote {
         &self,
         item: &Item,
         arms: &[&Arm],
-        save: &dyn Fn(&Arm, String) -> Result<()>,
+        save: &dyn Fn(&Arm, Reply) -> Result<()>,
     ) -> Result<()> {
         let plain = self.request(item)?;
         arms.iter().try_for_each(|arm| {
             let (mut request, mut pti) = (plain.clone(), arm.definition.clone());
-            if let Some(decoding) = pti.as_object_mut().and_then(|own| own.remove("decoding")) {
-                (request["decoding"], request["seed"]) = (decoding, self.asking.seed(item).into());
+            for (field, value) in arm.extras.fields() {
+                pti.as_object_mut().and_then(|own| own.shift_remove(&field));
+                request[field] = value;
+            }
+            if arm.extras.decoding.is_some() {
+                request["seed"] = self.asking.seed(item).into();
             }
             if !pti.is_null() {
                 request["pti"] = if pti == json!({}) { false.into() } else { pti };
             }
-            save(arm, self.client.chat(&request)?.0)
+            let (text, mut response) = self.client.chat(&request)?;
+            let verification: Option<_> =
+                serde_json::from_value(response["choices"][0]["verification"].take())?;
+            ensure!(
+                arm.extras.verify.is_none() || verification.is_some(),
+                "the server does not say that it checked the answer"
+            );
+            save(arm, Reply { text, verification })
         })
     }
 }

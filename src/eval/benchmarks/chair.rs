@@ -1,6 +1,6 @@
 //! CHAIR: how often a caption names an object that the photo's labels do not have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -67,6 +67,16 @@ impl Chair {
                 .map(|own| (own.place, !truth.contains(&own.object), seen.insert(own.object)))
                 .collect(),
         }
+    }
+
+    /// Each object that a text names, with whether it is invented and where it is mentioned.
+    pub fn objects(&self, item: &Item, text: &str) -> Vec<(bool, Vec<Range<usize>>)> {
+        let mut spans = BTreeMap::<usize, Vec<_>>::new();
+        for mention in self.reader.read(text).0 {
+            spans.entry(mention.object).or_default().push(mention.span);
+        }
+        let truth = &self.truths[item.truth];
+        spans.into_iter().map(|(object, spans)| (!truth.contains(&object), spans)).collect()
     }
 
     /// Of the drawn captions, cut to the fewest words that keep `recall`, or whole if none do.

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Benchmark, Scores, named, percent, words};
-use crate::eval::answering::{Client, in_parallel};
-use crate::eval::run::Journal;
+use crate::eval::answering::Client;
 use crate::eval::{Answers, Item};
 use crate::files::{digest, read_records};
+use crate::journal::Journal;
+use crate::parallel::in_parallel;
 use crate::progress::Progress;
 
 const JUDGED_AT_ONCE: usize = 4;

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::benchmarks::Benchmark;
 use super::comparison::Row;
-use super::{Answers, Comparison, Item};
+use super::{Answers, Comparison, Item, Marks};
 use crate::files;
 
 /// With more scores than this, a table has a column for each arm instead.
@@ -19,6 +19,7 @@ const MOST_COLUMNS: usize = 9;
 
 pub struct Report<'a> {
     pub comparison: Comparison,
+    pub marks: Vec<Marks>,
     benchmark: &'a dyn Benchmark,
     items: &'a [Item],
     arms: &'a [Answers],
@@ -32,7 +33,9 @@ impl<'a> Report<'a> {
         arms: &'a [Answers],
         settings: &'a Map<String, Value>,
     ) -> Self {
+        let marks = |arm| Marks::new(benchmark.as_chair()?, items, arm);
         Self {
+            marks: arms.iter().filter_map(marks).collect(),
             comparison: Comparison::new(benchmark, items, arms, Comparison::DRAWS),
             benchmark,
             items,
@@ -54,6 +57,7 @@ impl<'a> Report<'a> {
         json!({
             "benchmark": self.benchmark.name(),
             "verdicts": verdicts,
+            "marks": self.marks,
             "photos": photos,
             "questions": self.items.len(),
             "settings": self.settings,
@@ -123,7 +127,8 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Comparison { verdicts, photos, .. } = &self.comparison;
         verdicts.iter().try_for_each(|verdict| writeln!(f, "{verdict}\n"))?;
-        if verdicts.is_empty() {
+        self.marks.iter().try_for_each(|marks| writeln!(f, "{marks}\n"))?;
+        if self.arms.len() == 1 {
             writeln!(
                 f,
                 "There is one arm, so there is no verdict. Add one, such as --arm '{{\"value\": 0.3}}' or a second --answers.\n"

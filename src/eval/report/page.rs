@@ -33,6 +33,7 @@ impl Report<'_> {
         );
         let context = json!({
             "report": self.json(),
+            "marks": Value::from_iter(self.marks.iter().map(ToString::to_string)),
             "table": table,
             "plot": self.benchmark.axes().and_then(|axes| plot(&self.comparison, axes)),
             "photos": Value::from_iter(by_photo(self.items).iter().take(PHOTOS_SHOWN).map(|group| self.example(group))),

@@ -1,0 +1,33 @@
+//! A model in this process, for the commands that ask it questions themselves.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use super::catalog::CatalogArgs;
+use super::engine::EngineArgs;
+use super::model::ModelArgs;
+use crate::model::Identity;
+use crate::service::Service;
+
+pub struct Loaded {
+    pub service: Arc<Service>,
+    pub model: Identity,
+    /// What its answers depend on, so that a resumed run can tell that it is the same.
+    pub settings: Map<String, Value>,
+}
+
+impl Loaded {
+    pub fn new(args: &ModelArgs, catalog: &CatalogArgs, engine: &EngineArgs) -> Result<Self> {
+        let (model, mut prompter) = args.load()?;
+        let identity = model.identity.clone();
+        let mut settings = Map::new();
+        settings.insert("model".into(), args.describe()?);
+        settings.insert("weights".into(), identity.fingerprint.clone().into());
+        settings.insert("dtype".into(), model.kernels().precision().name().into());
+        let catalog = catalog.load(&identity)?;
+        let (engine, _) = engine.start(model, &mut prompter, args.gpu_memory_fraction)?;
+        Ok(Self { service: Service::new(prompter, catalog, engine), model: identity, settings })
+    }
+}

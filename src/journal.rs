@@ -1,0 +1,39 @@
+//! Lines of JSON that are only added to, so that a kill costs at most an unfinished last one.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub struct Journal(Mutex<File>);
+
+impl Journal {
+    pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Self, Vec<T>)> {
+        let open = || {
+            let (mut file, mut bytes) =
+                (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
+            file.try_lock().context("another run is using it")?;
+            file.read_to_end(&mut bytes)?;
+            let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+            let entries = serde_json::Deserializer::from_slice(&bytes[..whole])
+                .into_iter()
+                .collect::<Result<_, _>>()?;
+            file.set_len(whole as u64)?;
+            anyhow::Ok((Self(Mutex::new(file)), entries))
+        };
+        open().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn add(&self, entry: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(entry)? + "\n";
+        self.0
+            .lock()
+            .expect("nothing panics while it is held")
+            .write_all(line.as_bytes())
+            .context("cannot save an answer")
+    }
+}

@@ -1,0 +1,22 @@
+//! Runs jobs that mostly wait, each on one of a few threads.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::Result;
+
+/// Starts the jobs in order, and none after a failure.
+pub fn in_parallel<T: Sync>(
+    jobs: &[T],
+    threads: usize,
+    work: impl Fn(&T) -> Result<()> + Sync,
+) -> Result<()> {
+    let next = AtomicUsize::new(0);
+    let take_turns = || {
+        let mut own = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Relaxed)));
+        own.try_for_each(&work).inspect_err(|_| next.store(jobs.len(), Relaxed))
+    };
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_turns)));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("no job panics"))
+    })
+}
