@@ -4,6 +4,7 @@
 
 mod api;
 mod bench;
+mod caption;
 mod cli;
 mod decoding;
 mod engine;
@@ -11,9 +12,11 @@ mod eval;
 mod executor;
 mod fidelity;
 mod files;
+mod journal;
 mod kernels;
 mod labels;
 mod model;
+mod parallel;
 mod progress;
 mod prompt;
 mod service;

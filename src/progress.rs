@@ -20,6 +20,11 @@ impl Progress {
         Self { bar: bar.with_finish(ProgressFinish::AndClear), done: 0.into(), total: total as u64 }
     }
 
+    /// For printing, which would otherwise run into the bar.
+    pub fn hidden<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.bar.suspend(print)
+    }
+
     pub fn advance(&self) {
         let Self { bar, total, .. } = self;
         let mut done = self.done.lock().expect("nothing panics while it is held");

@@ -1,6 +1,7 @@
 //! The examples in `--help`.
 
 pub const OF_ALL: &str = "Examples:
+  pti caption photo.jpg
   pti serve
   pti eval chair --images photos --instances instances.json --out run
   pti help serve";
@@ -11,6 +12,11 @@ pub const SERVE: &str = "Examples:
   pti serve --host 0.0.0.0 --api-key your-key --directions mine.safetensors
   pti serve --config pti.toml";
 
+pub const CAPTION: &str = "Examples:
+  pti caption photo.jpg
+  pti caption photos --verify rewrite --out captions.csv
+  pti caption photos --prompt 'What is on the table?' --out answers.jsonl";
+
 pub const EXTRACT: &str = "Examples:
   pti extract --images photos --instances instances.json --captions captions.json --out mine.safetensors
   pti extract --images photos --labels yolo-labels --names classes.txt --out mine.safetensors
@@ -18,11 +24,13 @@ pub const EXTRACT: &str = "Examples:
 
 pub const EVAL: &str = r#"Examples:
   pti eval chair --images photos --instances instances.json --arm '{"value": 0.3}' --out run
+  pti eval chair --images photos --instances instances.json --arm '{"verify": "rewrite"}' --out run
   pti eval pope --images photos --questions coco_pope_random.json --url http://127.0.0.1:8000 --out run
   pti eval chair --instances instances.json --answers captions.jsonl --out run"#;
 
 pub const TUNE: &str = "Examples:
-  pti tune --images photos --instances instances.json --directions mine.safetensors --out search";
+  pti tune --images photos --instances instances.json --directions mine.safetensors --out search
+  pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks";
 
 pub const DIRECTIONS: &str = "Examples:
   pti directions show smolvlm-500m
@@ -44,9 +52,10 @@ mod tests {
 
     #[test]
     fn every_example_parses() {
-        for line in [OF_ALL, SERVE, EXTRACT, EVAL, TUNE, DIRECTIONS, BENCH, FIDELITY, COMPLETIONS]
-            .iter()
-            .flat_map(|text| text.lines().skip(1))
+        for line in
+            [OF_ALL, SERVE, CAPTION, EXTRACT, EVAL, TUNE, DIRECTIONS, BENCH, FIDELITY, COMPLETIONS]
+                .iter()
+                .flat_map(|text| text.lines().skip(1))
         {
             let words = shlex::split(line.split(" > ").next().unwrap()).unwrap();
             let refusal = crate::cli::parser().try_get_matches_from(words).err();

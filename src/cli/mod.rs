@@ -1,6 +1,7 @@
 //! The `pti` command.
 
 mod bench;
+mod caption;
 mod catalog;
 mod check;
 mod config;
@@ -12,6 +13,7 @@ mod examples;
 mod extract;
 mod fidelity;
 mod labels;
+mod loaded;
 mod logging;
 mod model;
 mod serve;
@@ -33,13 +35,16 @@ enum Command {
     /// Serve a model over HTTP
     #[command(after_help = examples::SERVE)]
     Serve(Box<serve::Args>),
+    /// Describe photos, and show what is probably invented
+    #[command(after_help = examples::CAPTION)]
+    Caption(Box<caption::Args>),
     /// Make a direction file from labelled photos
     #[command(after_help = examples::EXTRACT)]
     Extract(extract::Args),
-    /// Measure whether steering helps, on a benchmark
+    /// Measure whether steering or checking helps, on a benchmark
     #[command(subcommand, after_help = examples::EVAL)]
     Eval(Box<eval::Command>),
-    /// Search for the strengths that help most, and store them in the direction file
+    /// Search for the strengths that help most, or calibrate the check
     #[command(after_help = examples::TUNE)]
     Tune(Box<tune::Args>),
     /// Work with direction files
@@ -105,6 +110,7 @@ fn parse() -> Result<Command> {
 fn dispatch(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
+        Command::Caption(args) => caption::run(*args),
         Command::Extract(args) => extract::run(args),
         Command::Eval(command) => eval::run(*command),
         Command::Tune(args) => tune::run(*args),

@@ -18,7 +18,7 @@ use crate::steering::Library;
 use crate::verify::Checks;
 pub use answer::{Answer, Failure, Said, Update};
 pub use checker::CheckWork;
-pub use job::{Job, Options, Refusal};
+pub use job::{Conversation, Options, Refusal};
 
 /// What comes with a loaded model.
 pub struct Service {

@@ -3,6 +3,7 @@
 mod access;
 mod answers;
 mod beams;
+mod caption;
 mod decoding;
 mod evaluation;
 mod extract;
@@ -22,4 +23,5 @@ mod scoring;
 mod settings;
 mod soak;
 mod structured;
+mod verify;
 mod wire;

@@ -1,0 +1,89 @@
+//! `pti caption`.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::catalog::CatalogArgs;
+use super::engine::EngineArgs;
+use super::loaded::Loaded;
+use super::model::{ModelArgs, fraction};
+use crate::caption::{Captioner, Output, find_photos};
+use crate::prompt::{Detail, Message};
+use crate::verify::{Action, Verify};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Photos, or folders that are searched for them
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+
+    /// A .csv or .jsonl file to write. A run that was cut off is resumed [default: print the captions]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+
+    /// The question about each photo
+    #[arg(long, value_name = "TEXT", default_value = Message::DESCRIBE)]
+    prompt: String,
+
+    /// What to do about objects that the model doubts when it is asked about them
+    #[arg(long, default_value = "mark")]
+    verify: Check,
+
+    /// An object with less confidence is doubted
+    #[arg(long, value_name = "SHARE", default_value_t = Verify::default().threshold, value_parser = fraction)]
+    threshold: f64,
+
+    /// How finely the photos are read
+    #[arg(long, default_value = "low")]
+    detail: Detail,
+
+    /// The longest caption
+    #[arg(long, value_name = "N", default_value = "512")]
+    max_tokens: NonZeroU32,
+
+    #[command(flatten)]
+    catalog: CatalogArgs,
+
+    #[command(flatten, next_help_heading = "The model")]
+    model: ModelArgs,
+
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Check {
+    /// Point them out
+    Mark,
+    /// Have their sentences written again without them
+    Rewrite,
+    /// Ask nothing
+    Off,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let photos = find_photos(&args.paths)?;
+    let output = Output::open(args.out)?;
+    let Loaded { service, settings, .. } = Loaded::new(&args.model, &args.catalog, &args.engine)?;
+    let action = match args.verify {
+        Check::Mark => Some(Action::Mark),
+        Check::Rewrite => Some(Action::Rewrite),
+        Check::Off => None,
+    };
+    let captioner = Captioner {
+        service,
+        model_settings: settings,
+        prompt: args.prompt,
+        detail: args.detail,
+        max_tokens: args.max_tokens.get() as usize,
+        verify: action.map(|action| Verify { threshold: args.threshold, ..Verify::new(action) }),
+    };
+    let unreadable = captioner.describe_all(&photos, output)?;
+    ensure!(unreadable < photos.len(), "no photo could be read");
+    if unreadable > 0 {
+        tracing::warn!("{unreadable} of {} files could not be read", photos.len());
+    }
+    Ok(())
+}
