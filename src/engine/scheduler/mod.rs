@@ -92,6 +92,7 @@ impl<T> Scheduler<T> {
     }
 
     /// As `add`, but it waits only for groups that were preempted, or were added like this.
+    /// Such groups may run beside a full set of others, up to as many again.
     pub fn add_first(&mut self, sequences: Vec<Sequence>, state: T) {
         let group = Group { goes_first: true, ..self.new_group(sequences, state) };
         let place = self.waiting.partition_point(|own| own.preemptions > 0 || own.goes_first);
@@ -196,7 +197,9 @@ impl<T> Scheduler<T> {
         let Some(next) = self.waiting.front() else { return false };
         let sequences = self.running.iter().chain([next]).flat_map(|group| &group.sequences);
         let needed: usize = sequences.map(|own| blocks_needed(&self.pool, own)).sum();
-        let fits = self.running.len() < self.limits.sequences && needed <= self.pool.available();
+        // Or else it would wait for the end of the answers that may be waiting for it.
+        let most_groups = self.limits.sequences * if next.goes_first { 2 } else { 1 };
+        let fits = self.running.len() < most_groups && needed <= self.pool.available();
         if fits {
             self.running.extend(self.waiting.pop_front());
         }

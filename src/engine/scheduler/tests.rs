@@ -416,6 +416,19 @@ fn follow_ups_pass_those_that_wait_and_keep_their_own_order() {
 }
 
 #[test]
+fn follow_ups_run_beside_a_full_set_of_answers() {
+    let mut scheduler = Scheduler::new(Limits { sequences: 1, ..ROOMY });
+    let sequences = |text| vec![Job::new(&[(3, text, false)], None, 0).sequence()];
+    scheduler.add(sequences(0), "answer");
+    scheduler.schedule(&|_, _| false);
+    scheduler.add_first(sequences(1), "first");
+    scheduler.add_first(sequences(2), "second");
+    scheduler.schedule(&|_, _| false);
+    let running = Vec::from_iter(scheduler.running.iter().map(|group| group.state));
+    assert_eq!(running, ["answer", "first"]);
+}
+
+#[test]
 fn only_a_shift_keeps_the_last_prompt_token_out_of_the_stems_step() {
     for (strength, tokens, samples) in [(None, 0..STEM + 1, true), (Some(1), 0..STEM, false)] {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, step_tiles: 2, ..ROOMY });
