@@ -21,16 +21,23 @@ const DENIALS: &str = "no not without neither nor absence lack lacks devoid cann
 const CLAUSE_ENDS: &str = ". ! ? ; : \n ( ) but while although though however except besides only \
                            than because so suggesting indicating due";
 
+/// Nor past these, which start to say what something does or where it is.
+const PHRASE_ENDS: &str = "is are has on in at near next beside behind under above";
+
 /// Denials that are about something other than what is there.
 const NOT_DENYING: &str = "only just far";
 
 static NOT_OBJECTS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let phrases = entries(include_str!("not_objects.txt"));
-    let spelling = |phrase: &str| match phrase.strip_prefix("_ ") {
-        Some(_) => phrase.to_owned(),
-        None => join(&words(phrase)),
+    let spellings = |phrase: &str| match phrase.starts_with("_ ") {
+        // Its plural could be a verb, as in "the bus stops". So the list spells out those that are not.
+        true => vec![phrase.to_owned()],
+        false => {
+            let singular = join(&words(phrase));
+            vec![plural(&singular), singular]
+        }
     };
-    phrases.map(spelling).flat_map(|phrase| [plural(&phrase), phrase]).collect()
+    phrases.flat_map(spellings).collect()
 });
 
 /// The most words in one of those phrases.
@@ -46,6 +53,15 @@ pub struct Mention {
 pub struct Finder<'a>(pub &'a [&'a Names]);
 
 impl Finder<'_> {
+    /// Those that end in `text`, which goes on from `lead_in`.
+    pub fn find_after(&self, lead_in: &str, text: &str) -> Vec<Mention> {
+        let within_text = |Mention { name, span }| {
+            let [start, end] = [span.start, span.end].map(|at| at.saturating_sub(lead_in.len()));
+            (end > 0).then_some(Mention { name, span: start..end })
+        };
+        self.find(&[lead_in, text].concat()).into_iter().filter_map(within_text).collect()
+    }
+
     pub fn find(&self, text: &str) -> Vec<Mention> {
         let words = words(text);
         let mut mentions = Vec::new();
@@ -60,7 +76,8 @@ impl Finder<'_> {
             } else if let Some((length, name)) = name {
                 let (own, after) = rest.split_at(length);
                 let is_noun = !name.is_ambiguous || is_noun(name, before, own, after);
-                if is_noun && !is_denied && !is_denied_by(after) && !self.is_modifier(own, after) {
+                let is_modifier = join(own) == name.singular && self.is_modified(after);
+                if is_noun && !is_modifier && !is_denied && !is_denied_by(after) {
                     let span = own[0].span.start..own[length - 1].span.end;
                     mentions.push(Mention { name: name.clone(), span });
                 }
@@ -82,13 +99,12 @@ impl Finder<'_> {
         })
     }
 
-    /// As in "pizza box" and "train station".
-    fn is_modifier(&self, own: &[Word], after: &[Word]) -> bool {
-        let Some(next) = after.first() else { return false };
-        let is_plural = own.last().is_some_and(|word| word.text.ends_with('s'));
+    /// Whether a name before these words only describes them, as in "pizza box" and "bus stop".
+    fn is_modified(&self, words: &[Word]) -> bool {
+        let Some(first) = words.first() else { return false };
         // In "a man watches" and "a dog can", what follows is a verb.
-        let precedes_name = self.longest_name(after).is_some_and(|(_, name)| !name.is_ambiguous);
-        !is_plural && (precedes_name || NOT_OBJECTS.contains(&format!("_ {}", next.text)))
+        let is_name = self.longest_name(words).is_some_and(|(_, name)| !name.is_ambiguous);
+        is_name || NOT_OBJECTS.contains(&format!("_ {}", first.text))
     }
 }
 
@@ -125,6 +141,7 @@ fn starts_denial(words: &[Word]) -> bool {
 fn ends_denial(words: &[Word]) -> bool {
     let starts_clause = |word: &Word| word.is_in("a an the there it he she they his her their");
     words[0].is_in(CLAUSE_ENDS)
+        || words[0].is_in(PHRASE_ENDS)
         || words[0].is_in(", and as") && words.get(1).is_some_and(starts_clause)
 }
 
@@ -170,7 +187,7 @@ pub(super) fn words(text: &str) -> Vec<Word> {
     while let Some(first) = rest.chars().next() {
         let length = match first {
             _ if first.is_alphanumeric() => word_length(rest),
-            '\'' | '’' if rest[first.len_utf8()..].starts_with('s') => first.len_utf8() + 1,
+            '\'' | '’' if is_lone_s(&rest[first.len_utf8()..]) => first.len_utf8() + 1,
             _ => first.len_utf8(),
         };
         let start = text.len() - rest.len();
@@ -181,6 +198,10 @@ pub(super) fn words(text: &str) -> Vec<Word> {
         rest = &rest[length..];
     }
     words
+}
+
+fn is_lone_s(text: &str) -> bool {
+    text.strip_prefix('s').is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
 }
 
 fn word_length(text: &str) -> usize {
@@ -218,6 +239,9 @@ mod tests {
             ("It doesn’t show any people, and the bench is empty.", "bench"),
             ("A desk without a laptop. A lamp stands by.", "desk, lamp"),
             ("The driver is not visible in the truck.", "truck"),
+            ("A man without a shirt is holding a frisbee near a dog.", "man, frisbee, dog"),
+            ("The cat is not moving and sits on a chair.", "cat, chair"),
+            ("A No Parking notice stands next to a car.", "car"),
             ("Not only a cat is here.", "cat"),
             // Words with another meaning.
             ("An orange wall, and a door that is orange.", ""),
@@ -228,12 +252,14 @@ mod tests {
             ("She is facing the camera in a tank top.", ""),
             // Names that describe something else.
             ("A pizza box at the train station, near train tracks.", "box"),
+            ("A bus stop, where a bus stops. Two people ski.", "bus, people"),
             ("A baby elephant behind home plate.", "elephant"),
             // Lists and Markdown.
             (
                 "1. **Chair**: red\n2. _Coffee table_\n- cup\n- bowl",
                 "Chair, Coffee table, cup, bowl",
             ),
+            ("The 'sofa' is red.", "sofa"),
             ("### No text\n* A vase", "vase"),
         ] {
             assert_eq!(found(&[Names::built_in()], text), expected, "in {text:?}");
@@ -246,6 +272,16 @@ mod tests {
         let own = Names::from_iter(own);
         let text = "Two pallet jacks, and a tank top.";
         assert_eq!(found(&[&own, Names::built_in()], text), "pallet jacks, tank top");
+    }
+
+    #[test]
+    fn a_lead_in_bears_on_the_text_and_is_not_reported() {
+        let spans = |lead_in, text| {
+            let mentions = Finder(&[Names::built_in()]).find_after(lead_in, text);
+            Vec::from_iter(mentions.into_iter().map(|own| (own.name.singular.clone(), own.span)))
+        };
+        assert_eq!(spans("A dog, but no", " cat."), []);
+        assert_eq!(spans("A cat and a hot", " dog."), [("hot dog".into(), 0..4)]);
     }
 
     proptest! {
