@@ -18,6 +18,9 @@ pub use sentences::ends_sentence;
 
 const MOST_OWN_OBJECTS: usize = 1000;
 
+/// Above even odds, since one invented object costs more trust than one that goes unnamed.
+const DEFAULT_THRESHOLD: f64 = 0.6;
+
 /// A request's `verify` field.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -47,7 +50,7 @@ impl Verify {
     pub const ALIAS: &str = "verified";
 
     pub fn new(action: Action) -> Self {
-        Self { action, threshold: 0.6, objects: Vec::new() }
+        Self { action, threshold: DEFAULT_THRESHOLD, objects: Vec::new() }
     }
 
     /// `None` if it asks for no check.
@@ -69,6 +72,16 @@ impl Verify {
         );
         verify.names().context("objects")?;
         Ok(Some(verify))
+    }
+
+    /// As `parse`, but the keys that an object leaves out are taken from this one.
+    pub fn overridden_by(&self, value: Value) -> Result<Option<Self>> {
+        let Value::Object(given) = value else { return Self::parse(value) };
+        let mut merged = json!(self);
+        for (key, value) in given.into_iter().filter(|(_, value)| !value.is_null()) {
+            merged[key] = value;
+        }
+        Self::parse(merged)
     }
 
     pub fn names(&self) -> Result<Names> {

@@ -132,11 +132,13 @@ impl Fields {
 
     /// `alias` may name a preset, which the field overrides.
     pub fn verify(&self, alias: Option<&str>, checks: &Checks) -> Result<Option<Verify>, ApiError> {
-        match &self.verify {
-            Value::Null => Ok(alias.and_then(|name| checks.presets.get(name)).cloned()),
-            given => Verify::parse(given.clone())
-                .map_err(|error| ApiError::invalid("verify", format!("{error:#}"))),
-        }
+        let preset = alias.and_then(|name| checks.presets.get(name));
+        let verify = match (self.verify.clone(), preset) {
+            (Value::Null, _) => Ok(preset.cloned()),
+            (given, Some(preset)) => preset.overridden_by(given),
+            (given, None) => Verify::parse(given),
+        };
+        verify.map_err(|error| ApiError::invalid("verify", format!("{error:#}")))
     }
 
     /// `usual` is for a method that always searches by beams.
