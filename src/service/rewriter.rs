@@ -26,14 +26,19 @@ pub struct Rewriter {
     service: Arc<Service>,
     checker: Arc<Checker>,
     choice: usize,
-    /// For what remains: its start has all that was sent, and its biases all that is ruled out.
+    /// For what remains: its start has all that was sent.
     rest: Request,
     running: Running,
     /// The first token of the next sentence, which showed where the last one ended.
     read_ahead: Option<Token>,
+    /// Tokens that spell a doubted name.
+    ruled_out: BTreeSet<u32>,
+    /// Tokens that only begin one, as in "tennis racket". They are free again after one sentence.
+    ruled_out_for_now: BTreeSet<u32>,
     retries: usize,
     code_points_sent: usize,
-    removed: BTreeSet<String>,
+    /// The names that a `removed` has had.
+    reported: BTreeSet<String>,
     /// Of the first request. Later ones find its work in the cache.
     cached_tokens: Option<usize>,
     preemptions: usize,
@@ -53,9 +58,11 @@ impl Rewriter {
                 choice,
                 rest,
                 read_ahead: None,
+                ruled_out: BTreeSet::new(),
+                ruled_out_for_now: BTreeSet::new(),
                 retries: 0,
                 code_points_sent: 0,
-                removed: BTreeSet::new(),
+                reported: BTreeSet::new(),
                 cached_tokens: None,
                 preemptions: 0,
             };
@@ -83,14 +90,22 @@ impl Rewriter {
             if doubted.is_empty() {
                 let objects = judged.into_iter().map(|own| own.checked).collect();
                 let said = self.keep(sentence);
+                if said.finish.is_none() && !self.ruled_out_for_now.is_empty() {
+                    self.ruled_out_for_now.clear();
+                    self.restart();
+                }
                 return Ok(self.update(said, Verification { objects, removed }));
             }
-            let names = doubted.iter().map(|own| own.mention.name.singular.clone());
-            removed.extend(names.filter(|name| self.removed.insert(name.clone())));
+            for name in doubted.iter().map(|own| &own.mention.name.singular) {
+                if self.reported.insert(name.clone()) {
+                    removed.push(name.clone());
+                }
+            }
             self.checker.work().discarded_tokens += sentence.len();
             if self.retries < MOST_RETRIES {
                 doubted.into_iter().for_each(|own| self.rule_out(own, &sentence));
-                self.retry();
+                self.retries += 1;
+                self.restart();
             } else if let Some(finish) = sentence.last().and_then(|token| token.finish) {
                 let said = Said { finish: Some(finish), ..Said::default() };
                 return Ok(self.update(said, Verification { objects: Vec::new(), removed }));
@@ -106,7 +121,9 @@ impl Rewriter {
             self.cached_tokens.get_or_insert(event.cached_tokens);
             self.preemptions = self.preemptions.max(event.preemptions);
             let can_cut = sentence.last().is_some_and(|token| token.is_settled);
-            if can_cut && ends_sentence(&text, &event.token.text) {
+            // The token's `text` may be held back, as the possible start of a stop string.
+            let next = self.service.prompter.vocabulary.text(event.token.id);
+            if can_cut && ends_sentence(&text, &next) {
                 self.read_ahead = Some(event.token);
                 break;
             }
@@ -127,32 +144,33 @@ impl Rewriter {
         said
     }
 
-    /// The token that began the mention, and each that spells the whole name.
     fn rule_out(&mut self, Judged { mention, .. }: &Judged, sentence: &[Token]) {
-        let mut length = 0;
-        let first = sentence.iter().find(|token| {
-            length += token.text.len();
-            length > mention.span.start
-        });
         let vocabulary = &self.service.prompter.vocabulary;
         let spell = |form: String| vocabulary.encode_text(&format!(" {form}")).ok();
         let spellings = mention.name.forms().into_iter().filter_map(spell);
-        let whole = spellings.filter(|tokens| tokens.len() == 1).flatten();
-        let biases = &mut self.rest.sampling.logit_bias;
-        for token in first.map(|token| token.id).into_iter().chain(whole) {
-            biases.retain(|bias| bias.token != token);
-            biases.push(Bias { token, added: RULED_OUT });
-        }
+        self.ruled_out.extend(spellings.filter(|tokens| tokens.len() == 1).flatten());
+
+        let mut length = 0;
+        let first = sentence.iter().map(|token| token.id).find(|&token| {
+            length += vocabulary.bytes(token).len();
+            length > mention.span.start
+        });
+        self.ruled_out_for_now.extend(first.filter(|token| !self.ruled_out.contains(token)));
     }
 
-    fn retry(&mut self) {
+    /// Gives up all that was generated after the kept text.
+    fn restart(&mut self) {
         let unread = usize::from(self.read_ahead.take().is_some()) + self.running.unread();
         self.checker.work().discarded_tokens += unread;
-        self.retries += 1;
         // With the same seed, its draws would repeat those of the text that was kept.
         self.rest.sampling.seed = self.rest.sampling.seed.wrapping_add(1 << 56);
-        self.rest.is_follow_up = true;
-        self.running = Running::new(&self.service, self.rest.clone());
+
+        let mut request = Request { is_follow_up: true, ..self.rest.clone() };
+        let ruled_out = &self.ruled_out | &self.ruled_out_for_now;
+        let biases = &mut request.sampling.logit_bias;
+        biases.retain(|bias| !ruled_out.contains(&bias.token));
+        biases.extend(ruled_out.into_iter().map(|token| Bias { token, added: RULED_OUT }));
+        self.running = Running::new(&self.service, request);
     }
 
     fn update(&self, said: Said, verification: Verification) -> Update {
