@@ -150,8 +150,7 @@ fn start(
     })?;
     let (options, prompt_tokens) = (&job.options, job.given_tokens());
     let stopping = fields.stopping(vocabulary, prompt_tokens, context_length, job.cache_room())?;
-    let pixels: usize = job.prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
-    ticket.replace(pixels + (options.choices + 1) * prompt_tokens * size_of::<u32>())?;
+    ticket.replace(job.bytes())?;
 
     let reply = Reply {
         id: uuid::Uuid::new_v4().simple().to_string(),

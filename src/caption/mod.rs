@@ -11,15 +11,19 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use tokio::sync::Semaphore;
 
 use crate::files::digest;
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
 use crate::prompt::{Detail, Message, Picture, decode_picture};
-use crate::service::{self, Conversation, Options, Said, Service};
+use crate::service::{self, Answer, Options, Service};
 use crate::verify::{Verification, Verify};
 pub use output::Output;
 pub use photos::find_photos;
+
+/// A photo takes far more memory at its own size than as tiles, so few are at that size at once.
+const READ_AT_ONCE: usize = 4;
 
 pub struct Captioner {
     pub service: Arc<Service>,
@@ -43,14 +47,14 @@ struct Row {
 }
 
 impl Captioner {
-    /// Returns how many files could not be read.
+    /// Returns how many files have no caption.
     pub fn describe_all(&self, photos: &[PathBuf], output: Output) -> Result<usize> {
         let settings = self.settings().to_string();
         let progress = Progress::new(photos.len(), "photos");
-        // The other half of the sequences is for the checks' questions.
-        let at_once = self.service.most_sequences().div_ceil(2);
-        in_parallel(&Vec::from_iter(photos.iter().enumerate()), at_once, |&(index, path)| {
-            let row = self.row(path, &settings, &output)?;
+        let turns = Semaphore::new(READ_AT_ONCE);
+        let numbered = Vec::from_iter(photos.iter().enumerate());
+        in_parallel(&numbered, self.service.most_sequences(), |&(index, path)| {
+            let row = service::wait_for(self.row(path, &settings, &output, &turns))?;
             progress.hidden(|| output.add(index, row))?;
             progress.advance();
             Ok(())
@@ -68,49 +72,53 @@ impl Captioner {
         json!([model_settings, shift, catalog.checks.digest(), prompt, detail, max_tokens, verify])
     }
 
-    /// A fault of the file goes into its row. Any other would hit every photo, and so ends the run.
-    fn row(&self, path: &Path, settings: &str, output: &Output) -> Result<Row> {
-        let empty = Row { file: path.display().to_string(), ..Row::default() };
-        let unreadable = |cause: String| Ok(Row { error: Some(cause), ..empty.clone() });
-        let bytes = match photos::read(path) {
-            Ok(bytes) => bytes,
-            Err(error) => return unreadable(error.to_string()),
+    /// A fault of the file goes into its row. The engine's would hit every photo, and so ends the run.
+    async fn row(
+        &self,
+        path: &Path,
+        settings: &str,
+        output: &Output,
+        turns: &Semaphore,
+    ) -> Result<Row> {
+        let file = path.display().to_string();
+        let failed =
+            |cause: String| Row { file: file.clone(), error: Some(cause), ..Row::default() };
+        let turn = turns.acquire().await;
+        let photo = match photos::read(path) {
+            Ok(photo) => photo,
+            Err(error) => return Ok(failed(error.to_string())),
         };
-        let input = [digest(&bytes), digest(settings.as_bytes())].concat();
+        let input = [digest(&photo), digest(settings.as_bytes())].concat();
         if let Some(saved) = output.saved(&input) {
-            return Ok(Row { file: empty.file, ..saved.clone() });
+            return Ok(Row { file, ..saved.clone() });
         }
-        let conversation = match self.read(&bytes) {
-            Ok(conversation) => conversation,
-            Err(error) => return unreadable(error.to_string()),
+        let answer = match self.start(photo) {
+            Ok(answer) => answer,
+            Err(error) => return Ok(failed(error.to_string())),
         };
-        let said = self
-            .describe(&conversation)
-            .with_context(|| format!("no caption of {}", empty.file))?;
-        let row = Row {
-            caption: said.text,
-            verification: said.verification.unwrap_or_default(),
-            ..empty
-        };
+        drop(turn);
+
+        let said =
+            answer.gather().await.with_context(|| format!("no caption of {file}"))?.remove(0);
+        let verification = said.verification.unwrap_or_default();
+        let row = Row { file, caption: said.text, verification, error: None };
         output.save(input, &row)?;
         Ok(row)
     }
 
-    fn read(&self, photo: &[u8]) -> Result<Conversation> {
-        let picture = Picture::Pixels(decode_picture(photo)?);
-        Ok(self.service.read(vec![Message::about(picture, self.detail, &self.prompt)])?)
-    }
-
     /// Steered as the server steers a request that does not say.
-    fn describe(&self, conversation: &Conversation) -> Result<Said> {
+    fn start(&self, photo: Vec<u8>) -> Result<Answer> {
+        let picture = Picture::Pixels(decode_picture(&photo)?);
+        let message = Message::about(picture, self.detail, &self.prompt);
+        let conversation = self.service.read(vec![message])?;
         let catalog = self.service.catalog();
         let options = Options {
             shift: catalog.library.default_shift(),
             verify: self.verify.clone(),
             ..Options::GREEDY
         };
-        let answer =
-            self.service.prepare(conversation, options, &catalog)?.start_up_to(self.max_tokens)?;
-        service::wait_for(async { Ok(answer.gather().await?.remove(0)) })
+        let job = self.service.prepare(&conversation, options, &catalog)?;
+        let max_tokens = self.max_tokens.min(job.room()).max(1);
+        job.start_up_to(max_tokens)
     }
 }

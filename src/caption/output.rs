@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::table::Format;
@@ -91,11 +91,17 @@ impl Output {
     pub(super) fn finish(self) -> Result<usize> {
         let rows = self.rows.into_inner().expect("nothing panics while it is held");
         let rows = Vec::from_iter(rows.by_index.into_values());
+        let errors =
+            Vec::from_iter(rows.iter().filter_map(|row| Some((&row.file, row.error.as_ref()?))));
+        // A mistyped path must not replace the captions of an earlier run.
+        if let Some((file, error)) = errors.first().filter(|_| errors.len() == rows.len()) {
+            bail!("no photo could be described. {file}: {error}");
+        }
         if let Some(File { path, format, journal_path, .. }) = self.file {
             files::write(&path, &format.write(&rows)?)?;
             std::fs::remove_file(journal_path)?;
             tracing::info!("wrote {}", path.display());
         }
-        Ok(rows.iter().filter(|row| row.error.is_some()).count())
+        Ok(errors.len())
     }
 }

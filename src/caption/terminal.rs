@@ -15,7 +15,7 @@ pub fn print(Row { file, caption, verification, error }: &Row) -> std::io::Resul
     let mut out = anstream::stdout().lock();
     writeln!(out, "{FILE}{}{FILE:#}", printable(file))?;
     if let Some(error) = error {
-        return writeln!(out, "It cannot be read: {error}\n");
+        return writeln!(out, "No caption: {error}\n");
     }
     let mut at = caption.len() - caption.trim_start().len();
     for object in verification.objects.iter().filter(|object| !object.supported) {

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
@@ -80,10 +80,9 @@ pub fn run(args: Args) -> Result<()> {
         max_tokens: args.max_tokens.get() as usize,
         verify: action.map(|action| Verify { threshold: args.threshold, ..Verify::new(action) }),
     };
-    let unreadable = captioner.describe_all(&photos, output)?;
-    ensure!(unreadable < photos.len(), "no photo could be read");
-    if unreadable > 0 {
-        tracing::warn!("{unreadable} of {} files could not be read", photos.len());
+    let failed = captioner.describe_all(&photos, output)?;
+    if failed > 0 {
+        tracing::warn!("{failed} of {} files have no caption", photos.len());
     }
     Ok(())
 }

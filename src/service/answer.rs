@@ -7,7 +7,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc::Receiver;
 
 use super::Service;
-use super::checker::{CheckWork, Checker};
+use super::asker::CheckWork;
+use super::checker::Checker;
 use super::marker::Marker;
 use super::rewriter::Rewriter;
 use crate::engine::{Event, FinishReason, Logprobs, Request, Token};

@@ -1,45 +1,32 @@
-//! Asks the model whether the objects that an answer names are in its pictures.
+//! Gives each object that a sentence names a confidence.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, try_join_all};
-use serde::Serialize;
 
-use super::answer::Running;
-use super::{Catalog, Failure, Service};
-use crate::engine::{Request, Sampling, Stopping, Ticket};
-use crate::prompt::{Arrangement, Detail, Message, Picture, Prompt, PromptError};
-use crate::verify::{Checked, Finder, Mention, Name, Names, Verify, log_odds_of_yes};
+use super::asker::{Asker, CheckWork};
+use super::{Catalog, Failure};
+use crate::engine::Ticket;
+use crate::verify::{Checked, Finder, Mention, Name, Names, Verify};
 
-/// As many as a client can ask for, so that it can work out the same confidence.
-const ALTERNATIVES: usize = 20;
+/// How many bytes of the text that an answer goes on from can bear on its first sentence.
+const LEAD_IN_BYTES: usize = 256;
 
 /// One for a request, shared by its choices.
 pub struct Checker {
-    service: Arc<Service>,
+    asker: Arc<Asker>,
     catalog: Arc<Catalog>,
-    pictures: Vec<Arc<Arrangement>>,
     own_names: Names,
     threshold: f64,
-    cache_salt: Option<String>,
+    /// The end of the text that the answer goes on from. After "There is no", "cat" is no object.
+    lead_in: String,
     /// By question, so that each is asked once.
     confidences: Mutex<HashMap<String, Confidence>>,
-    work: Arc<Mutex<CheckWork>>,
 }
 
 type Confidence = Shared<BoxFuture<'static, Result<f64, Failure>>>;
-
-/// What a check has cost, beyond the answer that was sent.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct CheckWork {
-    pub questions: usize,
-    /// Those that were computed, and so not those that the prefix cache had.
-    pub question_tokens: usize,
-    /// Generated, and never sent.
-    pub discarded_tokens: usize,
-}
 
 /// A mention, with what the model says of it.
 pub struct Judged {
@@ -48,37 +35,23 @@ pub struct Judged {
 }
 
 impl Checker {
-    pub fn new(
-        service: &Arc<Service>,
-        catalog: &Arc<Catalog>,
-        pictures: &[Arc<Arrangement>],
-        verify: &Verify,
-        cache_salt: Option<String>,
-    ) -> Result<Self, PromptError> {
-        // Any question must fit the context, and a byte is at most a token.
-        for picture in pictures {
-            let name = Name::parse("a").expect("it is a name");
-            let tokens = question_about(service, picture, &name.question())?.tokens.len();
-            service.prompter.check_length(tokens + Name::LONGEST)?;
-        }
-        Ok(Self {
-            service: service.clone(),
+    pub fn new(asker: Asker, catalog: &Arc<Catalog>, verify: &Verify, answer_start: &str) -> Self {
+        let cut = answer_start.len().saturating_sub(LEAD_IN_BYTES);
+        Self {
+            asker: Arc::new(asker),
             catalog: catalog.clone(),
-            pictures: pictures.into(),
             own_names: verify.names().expect("they were checked"),
             threshold: verify.threshold,
-            cache_salt,
+            lead_in: answer_start[answer_start.ceil_char_boundary(cut)..].to_owned(),
             confidences: Mutex::default(),
-            work: Arc::default(),
-        })
+        }
     }
 
     pub fn work(&self) -> MutexGuard<'_, CheckWork> {
-        lock(&self.work)
+        self.asker.work()
     }
 
-    /// The questions are asked at once, whenever the result is awaited. `start` is how many code
-    /// points of its choice come before the sentence.
+    /// `start` is how many code points of its choice come before the sentence.
     pub fn check(
         &self,
         sentence: &str,
@@ -86,6 +59,8 @@ impl Checker {
         ticket: &Ticket,
     ) -> impl Future<Output = Result<Vec<Judged>, Failure>> + use<> {
         let lists = [&self.own_names, &self.catalog.checks.names, Names::built_in()];
+        let lead_in = if start == 0 { &*self.lead_in } else { "" };
+        let mentions = Finder(&lists).find_after(lead_in, sentence);
         let threshold = self.threshold;
         let judge = |mention: Mention| {
             let confidence = self.confidence(&mention.name, ticket);
@@ -98,65 +73,18 @@ impl Checker {
                 Ok(Judged { mention, checked: Checked { text, start, end, confidence, supported } })
             }
         };
-        try_join_all(Vec::from_iter(Finder(&lists).find(sentence).into_iter().map(judge)))
+        try_join_all(Vec::from_iter(mentions.into_iter().map(judge)))
     }
 
-    /// The highest that any picture gives.
     fn confidence(&self, name: &Name, ticket: &Ticket) -> Confidence {
         let calibration = self.catalog.checks.calibration;
-        let ask_all = |question: &String| {
-            let ask = |picture| self.ask(picture, question, ticket);
-            let answers = try_join_all(Vec::from_iter(self.pictures.iter().map(ask)));
-            let highest = async move { Ok(answers.await?.into_iter().fold(f64::MIN, f64::max)) };
-            highest.map(move |own| own.map(|own| calibration.confidence(own))).boxed().shared()
+        let ask = |question: &String| {
+            let (asker, question, ticket) = (self.asker.clone(), question.clone(), ticket.clone());
+            let answer =
+                async move { Ok(calibration.confidence(asker.ask(&question, ticket).await?)) };
+            answer.boxed().shared()
         };
-        lock(&self.confidences).entry(name.question()).or_insert_with_key(ask_all).clone()
+        let mut confidences = self.confidences.lock().expect("nothing panics while it is held");
+        confidences.entry(name.question()).or_insert_with_key(ask).clone()
     }
-
-    /// Gives the log-odds of yes. A question is never steered, so it shares the picture's blocks.
-    fn ask(
-        &self,
-        picture: &Arc<Arrangement>,
-        question: &str,
-        ticket: &Ticket,
-    ) -> impl Future<Output = Result<f64, Failure>> + use<> {
-        let submit = |prompt: Prompt| {
-            let tokens = prompt.tokens.len();
-            let request = Request {
-                sampling: Sampling { top_logprobs: Some(ALTERNATIVES), ..Sampling::GREEDY },
-                cache_salt: self.cache_salt.clone(),
-                ticket: ticket.clone(),
-                is_follow_up: true,
-                ..Request::greedy(prompt, None, Stopping::after(1))
-            };
-            (Running::new(&self.service, request), tokens)
-        };
-        let submitted = question_about(&self.service, picture, question).map(submit);
-        let (vocabulary, work) = (self.service.prompter.vocabulary.clone(), self.work.clone());
-        async move {
-            let (mut running, tokens) = submitted.map_err(|error| {
-                Failure::Engine(format!("a check's question cannot be asked: {error}"))
-            })?;
-            let event = running.next().await?;
-            let mut work = lock(&work);
-            work.questions += 1;
-            work.question_tokens += tokens - event.cached_tokens;
-            let likeliest = event.token.logprobs.expect("they were asked for").top;
-            let spell = |(token, logprob)| (vocabulary.text(token).into_owned(), logprob);
-            Ok(log_odds_of_yes(&Vec::from_iter(likeliest.into_iter().map(spell))))
-        }
-    }
-}
-
-fn question_about(
-    service: &Service,
-    picture: &Arc<Arrangement>,
-    question: &str,
-) -> Result<Prompt, PromptError> {
-    let picture = Picture::Arranged(picture.clone());
-    service.prompter.prepare(&[Message::about(picture, Detail::default(), question)])
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while it is held")
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::asker::Asker;
 use super::checker::Checker;
 use super::{Answer, Catalog, Service};
 use crate::decoding::{Question, Spec};
@@ -128,13 +129,15 @@ impl Service {
             let limit = format!("`num_beams` times `candidates` must be at most {MOST_BRANCHES}");
             return Err(Refusal::of("decoding", limit));
         }
-        let answer_start = match options.answer_start.take() {
-            Some(text) => prompter.answer_start(prompt, &text)?,
-            None => Vec::new(),
+        let given = options.answer_start.as_deref();
+        let answer_start = given.map(|text| prompter.answer_start(prompt, text)).transpose()?;
+        let answer_start = answer_start.unwrap_or_default();
+        let checker = |verify| {
+            let asker = Asker::new(self, pictures, options.cache_salt.clone())?;
+            Ok(Checker::new(asker, catalog, verify, given.unwrap_or_default()))
         };
-        let checker =
-            |verify| Checker::new(self, catalog, pictures, verify, options.cache_salt.clone());
-        let checker = options.verify.as_ref().map(checker).transpose().map_err(|error| {
+        let checker = options.verify.as_ref().map(checker).transpose();
+        let checker = checker.map_err(|error: PromptError| {
             Refusal::of("verify", format!("a question about a picture cannot be asked: {error}"))
         })?;
         let (prompt, service, checker) = (prompt.clone(), self.clone(), checker.map(Arc::new));
@@ -155,7 +158,22 @@ impl Job {
         room.saturating_sub(self.answer_start.len())
     }
 
-    /// `stopping` must keep within the context and [`Job::cache_room`].
+    /// The most new tokens that both the context and the KV cache have room for.
+    pub fn room(&self) -> usize {
+        self.cache_room().min(self.service.prompter.context_length - self.given_tokens())
+    }
+
+    /// What it holds until it is answered, as far as that depends on the request.
+    pub fn bytes(&self) -> usize {
+        let pixels: usize = self.prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
+        let Options { choices, sampling, .. } = &self.options;
+        let tokens = (choices + 1) * self.given_tokens() * size_of::<u32>();
+        // Each rewritten choice keeps its own request, and gives the engine a copy.
+        let requests = if self.options.rewrites() { 2 * choices } else { 1 };
+        pixels + tokens + requests * size_of_val(&*sampling.logit_bias)
+    }
+
+    /// `stopping` must keep within [`Job::room`].
     pub fn start(self, stopping: Stopping, ticket: Ticket) -> Answer {
         let request = self.request(stopping, ticket);
         let action = self.options.verify.map(|verify| verify.action);
@@ -164,13 +182,12 @@ impl Job {
 
     /// For a front end with no client: the answer ends with its turn, or after `max_tokens`.
     pub fn start_up_to(self, max_tokens: usize) -> anyhow::Result<Answer> {
-        let prompter = &self.service.prompter;
-        let room = self.cache_room().min(prompter.context_length - self.given_tokens());
+        let room = self.room();
         anyhow::ensure!(
             max_tokens <= room,
             "there is room for only {room} tokens. Lower --max-tokens, or raise --kv-cache-size"
         );
-        let tokens = prompter.vocabulary.turn_ends.iter().copied().collect();
+        let tokens = self.service.prompter.vocabulary.turn_ends.iter().copied().collect();
         Ok(self.start(Stopping { tokens, ..Stopping::after(max_tokens) }, Arc::new(())))
     }
 

@@ -2,6 +2,7 @@
 //! front end goes through it, so that what is measured is what is served.
 
 mod answer;
+mod asker;
 mod checker;
 mod job;
 mod marker;
@@ -17,8 +18,8 @@ use crate::prompt::Prompter;
 use crate::steering::Library;
 use crate::verify::Checks;
 pub use answer::{Answer, Failure, Said, Update};
-pub use checker::CheckWork;
-pub use job::{Conversation, Options, Refusal};
+pub use asker::CheckWork;
+pub use job::{Options, Refusal};
 
 /// What comes with a loaded model.
 pub struct Service {

@@ -68,7 +68,9 @@ fn a_folder_gets_the_servers_answers_and_a_bad_file_stops_nothing() {
     assert_has(&String::from_utf8_lossy(&coloured.stdout), "\u{1b}[31m");
     assert!(!desk.run(&format!("{command} --verify off"), 0).contains("Doubted"));
 
-    assert_has(&desk.run(&format!("caption photos/a.jpg {MODEL}"), 1), "no photo could be read");
+    let mistyped = desk.run(&format!("caption fotos {MODEL} --out out.jsonl"), 1);
+    assert_has(&mistyped, "no photo could be described. fotos: ");
+    assert_eq!(rows(&desk, "out.jsonl").len(), 4);
     assert_has(&desk.run("caption photos --out out.xlsx", 1), "must end in .csv or .jsonl");
     assert_has(&desk.run("caption tiny", 1), "there are no photos");
 }

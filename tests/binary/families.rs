@@ -119,6 +119,7 @@ fn checks_its_answers(family: &str) {
     let server = serve(family, &format!("--dtype {}", tuned_dtype()));
     let request = cases(family)["steered"].request();
     crate::verify::assert_confidences_are_answers(&server, &request);
+    crate::verify::assert_doubted_words_are_never_sent(&server, &request);
 }
 
 macro_rules! families {

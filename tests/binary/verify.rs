@@ -134,6 +134,12 @@ fn the_tower_runs_once_and_questions_reuse_the_picture() {
     let usage = &server.chat(&checked(&request, json!({"threshold": 1})))["usage"];
     assert_eq!(usage["prompt_tokens"], CASES["low"].prompt_tokens);
     assert_eq!(usage["verification"]["questions"], 3);
+    let question = json!({"type": "text", "text": "Does the image contain a dog?"});
+    let asked = server.chat(&user(json!([request["messages"][0]["content"][0], question])));
+    let count = |tokens: &Value| tokens.as_u64().unwrap();
+    let whole = count(&asked["usage"]["prompt_tokens"]);
+    assert_eq!(asked["usage"]["prompt_tokens_details"]["cached_tokens"], whole - 1);
+    assert!(count(&usage["verification"]["question_tokens"]) < 3 * whole);
     let metrics =
         ["pti:tiles_encoded_total", "pti:objects_checked_total", "pti:objects_doubted_total"];
     assert_eq!(metrics.map(|name| server.metric(name)), [1.0, 3.0, 3.0]);
@@ -173,6 +179,20 @@ fn a_rewritten_answer_goes_on_from_its_kept_text_under_the_same_shift() {
     }
     assert!(with_kept_text > 0);
     assert_eq!(server.metric("pti:tiles_encoded_total"), 1.0);
+}
+
+/// With every letter as an object, a tiny model's sentences keep failing until the retries run out.
+pub fn assert_doubted_words_are_never_sent(server: &Server, request: &Value) {
+    let letters = Vec::from_iter('a'..='z');
+    let fields =
+        json!({"max_tokens": 80, "temperature": 2, "seed": 1, "logprobs": true, "stop": " never"});
+    let verify = json!({"action": "rewrite", "threshold": 1, "objects": letters});
+    let response = server.chat(&checked(&with(request, fields), verify));
+    let choice = &response["choices"][0];
+    assert!(objects(choice).is_empty());
+    assert_ne!(choice["verification"]["removed"], json!([]));
+    let logprobs = choice["logprobs"]["content"].as_array().unwrap();
+    assert_eq!(response["usage"]["completion_tokens"], logprobs.len());
 }
 
 #[test]
@@ -242,9 +262,13 @@ fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
 #[track_caller]
 fn assert_adds_up(pieces: &[&Value], whole: &Value) {
     // A confidence's last digits may depend on what the cache held.
+    let without_confidence = |entry: &Value| match entry.is_object() {
+        true => with(entry, json!({"confidence": null})),
+        false => entry.clone(),
+    };
     let entries = |holder: &Value, key| {
         let list = holder["verification"][key].as_array().into_iter().flatten();
-        Vec::from_iter(list.map(|own| own.get("start").unwrap_or(own).clone()))
+        Vec::from_iter(list.map(without_confidence))
     };
     for key in ["objects", "removed"] {
         let added = Vec::from_iter(pieces.iter().flat_map(|piece| entries(piece, key)));
@@ -294,6 +318,9 @@ fn presets_files_and_the_alias_set_the_check() {
         aliased["choices"],
         server.chat(&checked(&rambling(99.0), json!("rewrite")))["choices"]
     );
+    let strictest = json!({"model": "tiny:verified", "verify": {"threshold": 1}});
+    let rewritten = server.chat(&with(&rambling(99.0), strictest));
+    assert_eq!(rewritten["choices"][0]["verification"]["removed"], json!(["dog"]));
     let own_alias = write("own.toml", "[presets.verified]\nvalue = 1");
     let server = Server::tiny(&format!("--config {own_alias}"));
     let response = server.chat(&with(&request, json!({"model": "tiny:verified"})));
@@ -332,7 +359,7 @@ fn what_cannot_work_is_refused_with_the_reason() {
 }
 
 #[test]
-fn checks_finish_in_a_full_engine_and_leave_with_their_client() {
+fn checks_finish_in_a_full_engine_and_leave_nothing_behind() {
     let flags = format!(
         "serve --model tiny --directions directions --port 0 --dtype {} --max-sequences 2",
         tuned_dtype()

@@ -84,8 +84,8 @@ impl Messages {
     /// Removes the last message, which is to be continued, and returns its text.
     pub fn take_answer_start(&mut self) -> Result<String, ApiError> {
         let refuse = |cause| ApiError::invalid("continue_final_message", cause);
-        let (Some((Role::Assistant, parts)), false) = (self.turns.pop(), self.turns.is_empty())
-        else {
+        let last = self.turns.pop().filter(|_| !self.turns.is_empty());
+        let Some((Role::Assistant, parts)) = last else {
             return Err(refuse("the last message must be the assistant's, and follow another"));
         };
         let text = |part| match part {
