@@ -77,7 +77,7 @@ fn the_pti_field_and_the_model_name_choose_the_steering() {
     let (_, models) = server.get("/v1/models");
     let names: Vec<_> =
         models["data"].as_array().unwrap().iter().map(|model| &model["id"]).collect();
-    assert_eq!(names, ["tiny", "tiny:off", "tiny:first", "tiny:second"]);
+    assert_eq!(names, ["tiny", "tiny:off", "tiny:first", "tiny:second", "tiny:verified"]);
 
     let stored = [0.0, 0.3, 0.0, 0.0];
     for (model, pti, expected) in [
