@@ -75,7 +75,9 @@ impl Finder<'_> {
                 at += length;
             } else if let Some((length, name)) = name {
                 let (own, after) = rest.split_at(length);
-                let is_noun = !name.is_ambiguous || is_noun(name, before, own, after);
+                let is_noun = !name.is_ambiguous
+                    || is_noun(name, before, own, after)
+                    || join(own) != name.singular && goes_on_list(mentions.last(), before, after);
                 let is_modifier = join(own) == name.singular && self.is_modified(after);
                 if is_noun && !is_modifier && !is_denied && !is_denied_by(after) {
                     let span = own[0].span.start..own[length - 1].span.end;
@@ -130,6 +132,13 @@ fn is_noun(name: &Name, before: &[Word], own: &[Word], after: &[Word]) -> bool {
         [next, ..] => next.is_punctuation() || next.is_in(AFTER_NOUNS) || next.is_participle(),
     };
     (is_in_phrase || is_plural && is_in_list) && ends_phrase
+}
+
+/// Tells "apples and oranges lie" from "holds a cup and watches the game".
+fn goes_on_list(last: Option<&Mention>, before: &[Word], after: &[Word]) -> bool {
+    let (Some(last), [.., item, joiner]) = (last, before) else { return false };
+    let has_object = after.first().is_some_and(|next| next.is_in(DETERMINERS));
+    last.span.end == item.span.end && joiner.is_in(", and") && !has_object
 }
 
 fn starts_denial(words: &[Word]) -> bool {
@@ -248,6 +257,7 @@ mod tests {
             ("An orange and white cat sniffs an orange.", "cat, orange"),
             ("Apples and oranges lie on a glass table.", "Apples, oranges, table"),
             ("A man can see a can of soda, and watches a dog.", "man, can, dog"),
+            ("He holds a cup and watches the game.", "cup"),
             ("A baseball player at a baseball game holds a baseball.", "player, baseball"),
             ("She is facing the camera in a tank top.", ""),
             // Names that describe something else.
