@@ -19,7 +19,7 @@ pub use sentences::ends_sentence;
 const MOST_OWN_OBJECTS: usize = 1000;
 
 /// Above even odds, since one invented object costs more trust than one that goes unnamed.
-const DEFAULT_THRESHOLD: f64 = 0.6;
+const DEFAULT_THRESHOLD: f64 = 0.7;
 
 /// A request's `verify` field.
 #[derive(Clone, Debug, Deserialize, Serialize)]
