@@ -262,7 +262,7 @@ mod tests {
             ("She is facing the camera in a tank top.", ""),
             // Names that describe something else.
             ("A pizza box at the train station, near train tracks.", "box"),
-            ("A bus stop, where a bus stops. Two people ski.", "bus, people"),
+            ("A bus stop, where a bus stops. Give children pizza.", "bus, children, pizza"),
             ("A baby elephant behind home plate.", "elephant"),
             // Lists and Markdown.
             (
