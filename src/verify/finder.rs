@@ -75,10 +75,11 @@ impl Finder<'_> {
                 at += length;
             } else if let Some((length, name)) = name {
                 let (own, after) = rest.split_at(length);
+                let is_plural = join(own) != name.singular;
                 let is_noun = !name.is_ambiguous
-                    || is_noun(name, before, own, after)
-                    || join(own) != name.singular && goes_on_list(mentions.last(), before, after);
-                let is_modifier = join(own) == name.singular && self.is_modified(after);
+                    || is_noun(is_plural, before, after)
+                    || is_plural && goes_on_list(mentions.last(), before, after);
+                let is_modifier = !is_plural && self.is_modified(after);
                 if is_noun && !is_modifier && !is_denied && !is_denied_by(after) {
                     let span = own[0].span.start..own[length - 1].span.end;
                     mentions.push(Mention { name: name.clone(), span });
@@ -117,9 +118,8 @@ fn harmless_phrase(words: &[Word]) -> Option<usize> {
 }
 
 /// Tells "an orange on a plate" from "an orange wall" and "it is orange".
-fn is_noun(name: &Name, before: &[Word], own: &[Word], after: &[Word]) -> bool {
+fn is_noun(is_plural: bool, before: &[Word], after: &[Word]) -> bool {
     let determiner = before.iter().rev().take(3).position(|word| word.is_in(DETERMINERS));
-    let is_plural = join(own) != name.singular;
     let is_in_list = before.last().is_some_and(|word| word.is_in(", and of with"));
     let is_in_phrase = determiner.is_some_and(|gap| {
         let between = &before[before.len() - gap..];
