@@ -75,7 +75,7 @@ impl Finder<'_> {
                 at += length;
             } else if let Some((length, name)) = name {
                 let (own, after) = rest.split_at(length);
-                let is_plural = join(own) != name.singular;
+                let is_plural = join(own).replace('-', " ") != name.singular.replace('-', " ");
                 let is_noun = !name.is_ambiguous
                     || is_noun(is_plural, before, after)
                     || is_plural && goes_on_list(mentions.last(), before, after);
@@ -98,8 +98,13 @@ impl Finder<'_> {
         let longest = self.0.iter().map(|names| names.longest).max()?.min(words.len());
         (1..=longest).rev().find_map(|length| {
             let form = join(&words[..length]);
-            Some((length, self.0.iter().find_map(|names| names.get(&form))?))
+            let name = self.name(&form).or_else(|| self.name(&form.replace('-', " ")))?;
+            Some((length, name))
         })
+    }
+
+    fn name(&self, form: &str) -> Option<&Arc<Name>> {
+        self.0.iter().find_map(|names| names.get(form))
     }
 
     /// Whether a name before these words only describes them, as in "pizza box" and "bus stop".
@@ -120,7 +125,7 @@ fn harmless_phrase(words: &[Word]) -> Option<usize> {
 /// Tells "an orange on a plate" from "an orange wall" and "it is orange".
 fn is_noun(is_plural: bool, before: &[Word], after: &[Word]) -> bool {
     let determiner = before.iter().rev().take(3).position(|word| word.is_in(DETERMINERS));
-    let is_in_list = before.last().is_some_and(|word| word.is_in(", and of with"));
+    let is_in_list = before.last().is_some_and(|word| word.is_in(", and of with including"));
     let is_in_phrase = determiner.is_some_and(|gap| {
         let between = &before[before.len() - gap..];
         between.iter().all(|word| !word.is_in(AFTER_NOUNS) && !word.is_in("and or ,"))
@@ -242,6 +247,7 @@ mod tests {
             // Plurals, and names of two words.
             ("Two Women, some knives and three people.", "Women, knives, people"),
             ("Hot dogs by a dog's teddy bear.", "Hot dogs, dog, teddy bear"),
+            ("A cell-phone, and fruit including oranges.", "cell-phone, oranges"),
             ("A scarlet carpet, and a cat-like shape.", ""),
             // Denials.
             ("There are no cars, buses or vans, but a bicycle leans there.", "bicycle"),
