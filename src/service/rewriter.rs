@@ -29,8 +29,8 @@ pub struct Rewriter {
     /// For what remains: its start has all that was sent.
     rest: Request,
     running: Running,
-    /// The first token of the next sentence, which showed where the last one ended.
-    read_ahead: Option<Token>,
+    /// The start of the next sentence, which `running` goes on from.
+    opening: Vec<Token>,
     /// Tokens that spell a doubted name.
     ruled_out: BTreeSet<u32>,
     /// Tokens that only begin one, as in "tennis racket". They are free again after one sentence.
@@ -57,7 +57,7 @@ impl Rewriter {
                 checker: checker.clone(),
                 choice,
                 rest,
-                read_ahead: None,
+                opening: Vec::new(),
                 ruled_out: BTreeSet::new(),
                 ruled_out_for_now: BTreeSet::new(),
                 retries: 0,
@@ -92,7 +92,7 @@ impl Rewriter {
                 let said = self.keep(sentence);
                 if said.finish.is_none() && !self.ruled_out_for_now.is_empty() {
                     self.ruled_out_for_now.clear();
-                    self.restart();
+                    self.restart(Vec::new());
                 }
                 return Ok(self.update(said, Verification { objects, removed }));
             }
@@ -101,12 +101,14 @@ impl Rewriter {
                     removed.push(name.clone());
                 }
             }
-            self.checker.work().discarded_tokens += sentence.len();
             if self.retries < MOST_RETRIES {
                 doubted.into_iter().for_each(|own| self.rule_out(own, &sentence));
                 self.retries += 1;
-                self.restart();
-            } else if let Some(finish) = sentence.last().and_then(|token| token.finish) {
+                self.retry(sentence);
+                continue;
+            }
+            self.checker.work().discarded_tokens += sentence.len();
+            if let Some(finish) = sentence.last().and_then(|token| token.finish) {
                 let said = Said { finish: Some(finish), ..Said::default() };
                 return Ok(self.update(said, Verification { objects: Vec::new(), removed }));
             }
@@ -114,7 +116,7 @@ impl Rewriter {
     }
 
     async fn read_sentence(&mut self) -> Result<Vec<Token>, Failure> {
-        let mut sentence = Vec::from_iter(self.read_ahead.take());
+        let mut sentence = std::mem::take(&mut self.opening);
         let mut text: String = sentence.iter().map(|token| &*token.text).collect();
         while sentence.last().is_none_or(|token| token.finish.is_none()) {
             let event = self.running.next().await?;
@@ -124,7 +126,7 @@ impl Rewriter {
             // The token's `text` may be held back, as the possible start of a stop string.
             let next = self.service.prompter.vocabulary.text(event.token.id);
             if can_cut && ends_sentence(&text, &next) {
-                self.read_ahead = Some(event.token);
+                self.opening.push(event.token);
                 break;
             }
             text += &event.token.text;
@@ -134,10 +136,7 @@ impl Rewriter {
     }
 
     fn keep(&mut self, sentence: Vec<Token>) -> Said {
-        let Request { answer_start, stopping, .. } = &mut self.rest;
-        answer_start.extend(sentence.iter().map(|token| token.id));
-        stopping.max_tokens -= sentence.len();
-        stopping.min_tokens = stopping.min_tokens.saturating_sub(sentence.len());
+        advance(&mut self.rest, &sentence);
         let mut said = Said::default();
         sentence.into_iter().for_each(|token| said.add(token.into()));
         self.code_points_sent += said.text.chars().count();
@@ -158,14 +157,26 @@ impl Rewriter {
         self.ruled_out_for_now.extend(first.filter(|token| !self.ruled_out.contains(token)));
     }
 
-    /// Gives up all that was generated after the kept text.
-    fn restart(&mut self) {
-        let unread = usize::from(self.read_ahead.take().is_some()) + self.running.unread();
-        self.checker.work().discarded_tokens += unread;
+    /// Keeps the sentence up to its first ruled-out token, since the model would only write that again.
+    fn retry(&mut self, mut sentence: Vec<Token>) {
+        let ruled_out = &self.ruled_out | &self.ruled_out_for_now;
+        let first_ruled_out = sentence.iter().position(|token| ruled_out.contains(&token.id));
+        let allowed = &sentence[..first_ruled_out.unwrap_or(0)];
+        let length = allowed.iter().rposition(|token| token.is_settled).map_or(0, |last| last + 1);
+        self.checker.work().discarded_tokens += sentence.len() - length;
+        sentence.truncate(length);
+        self.restart(sentence);
+    }
+
+    /// Gives up all that was generated after the kept text, and goes on from `opening`.
+    fn restart(&mut self, opening: Vec<Token>) {
+        self.checker.work().discarded_tokens += self.opening.len() + self.running.unread();
+        self.opening = opening;
         // With the same seed, its draws would repeat those of the text that was kept.
         self.rest.sampling.seed = self.rest.sampling.seed.wrapping_add(1 << 56);
 
         let mut request = Request { is_follow_up: true, ..self.rest.clone() };
+        advance(&mut request, &self.opening);
         let ruled_out = &self.ruled_out | &self.ruled_out_for_now;
         let biases = &mut request.sampling.logit_bias;
         biases.retain(|bias| !ruled_out.contains(&bias.token));
@@ -182,4 +193,11 @@ impl Rewriter {
             at: Instant::now(),
         }
     }
+}
+
+/// Makes `request` ask for what follows these tokens.
+fn advance(Request { answer_start, stopping, .. }: &mut Request, tokens: &[Token]) {
+    answer_start.extend(tokens.iter().map(|token| token.id));
+    stopping.max_tokens -= tokens.len();
+    stopping.min_tokens = stopping.min_tokens.saturating_sub(tokens.len());
 }
