@@ -18,8 +18,8 @@ pub use sentences::ends_sentence;
 
 const MOST_OWN_OBJECTS: usize = 1000;
 
-/// Above even odds, since one invented object costs more trust than one that goes unnamed.
-const DEFAULT_THRESHOLD: f64 = 0.7;
+/// Well above even odds, since one invented object costs more trust than one that goes unnamed.
+const DEFAULT_THRESHOLD: f64 = 0.8;
 
 /// A request's `verify` field.
 #[derive(Clone, Debug, Deserialize, Serialize)]
