@@ -172,7 +172,9 @@ impl Args {
     fn catalog(&self, model: &Identity) -> Result<Catalog> {
         let catalog = self.catalog.load(model)?;
         match catalog.library.default_shift() {
-            Some(Shift { name, directions, strengths }) if strengths == Strengths::default() => {
+            Some(Shift { name, directions, strengths, .. })
+                if strengths == Strengths::default() =>
+            {
                 let why = directions
                     .provenance
                     .get(TUNING)

@@ -120,7 +120,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     };
     let mut directions =
-        Directions { strengths: shift.strengths, ..Directions::clone(&shift.directions) };
+        Directions { strengths: shift.strengths, ..shift.directions_in_layers().into_owned() };
     let scores = report.figures();
     directions.provenance.extend([
         (TUNING.into(), outcome.clone()),
@@ -193,7 +193,7 @@ impl Args {
     }
 
     fn save(&self) -> Result<&PathBuf> {
-        let keeps_vectors = self.trial.arm.iter().all(|arm| arm.layers.is_none());
+        let keeps_vectors = self.trial.arm.iter().all(|arm| arm.settings.layers.is_none());
         let path = match (&self.save, &self.trial.catalog.directions[..]) {
             (Some(path), _) => path,
             (None, [only]) if only.is_file() && keeps_vectors => only,

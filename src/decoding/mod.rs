@@ -108,7 +108,7 @@ fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>
 /// The first and the last.
 pub type Layers = Option<[usize; 2]>;
 
-pub fn check_layers(layers: Layers, count: usize) -> Result<()> {
+fn check_layers(layers: Layers, count: usize) -> Result<()> {
     let fits = layers.is_none_or(|[first, last]| first <= last && last < count);
     ensure!(fits, "`layers` must be the first and the last, from 0 to {}", count - 1);
     Ok(())

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -35,6 +34,8 @@ pub enum SteeringError {
     NoDirections,
     #[error("there are no directions named `{name}`. The loaded ones are: {known}")]
     UnknownName { name: String, known: String },
+    #[error("`layers` must be the first and the last, from 0 to {last}")]
+    Layers { last: usize },
 }
 
 impl Library {
@@ -104,8 +105,7 @@ impl Library {
     }
 
     fn push(&mut self, name: &str, directions: Directions) {
-        let strengths = directions.strengths;
-        self.files.push(Shift { name: name.into(), strengths, directions: Arc::new(directions) });
+        self.files.push(Shift::stored(name.into(), directions));
     }
 
     pub fn add_preset(&mut self, name: &str, settings: &Settings) -> Result<()> {
@@ -152,7 +152,12 @@ impl Library {
                 .and_then(|name| self.presets.get(name).and_then(Option::as_ref).or(file(name)))
                 .unwrap_or(default),
         };
-        Ok(Shift { strengths: settings.over(base.strengths), ..base.clone() })
+        let count = base.directions.shape.layers;
+        let layers = settings.layers.or(base.layers);
+        if layers.is_some_and(|layers| !layers.fit(count)) {
+            return Err(SteeringError::Layers { last: count - 1 });
+        }
+        Ok(Shift { strengths: settings.over(base.strengths), layers, ..base.clone() })
     }
 }
 

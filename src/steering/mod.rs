@@ -5,6 +5,7 @@ pub mod extract;
 mod import;
 mod library;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -25,18 +26,31 @@ pub struct Strengths {
     pub text_value: f64,
 }
 
-/// Changes to some strengths, as a request or a command line gives them.
+/// A request's `pti` object, which presets and arms share. What it leaves out stays as it was.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     /// The name of a loaded direction file.
     pub directions: Option<String>,
+    pub layers: Option<Layers>,
     key: Option<Strength>,
     value: Option<Strength>,
     image_key: Option<Strength>,
     image_value: Option<Strength>,
     text_key: Option<Strength>,
     text_value: Option<Strength>,
+}
+
+/// The first and the last layer that are shifted.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(expecting = "the first and the last layer, such as [8, 23]")]
+pub struct Layers(usize, usize);
+
+impl Layers {
+    fn fit(self, count: usize) -> bool {
+        let Self(first, last) = self;
+        first <= last && last < count
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -76,6 +90,7 @@ impl std::str::FromStr for Strengths {
         let object: serde_json::Map<_, _> = serde_json::from_str(json)?;
         let settings = Settings::deserialize(object)?;
         anyhow::ensure!(settings.directions.is_none(), "`directions` is not a strength");
+        anyhow::ensure!(settings.layers.is_none(), "`layers` is not a strength");
         Ok(settings.over(Self::default()))
     }
 }
@@ -95,11 +110,19 @@ pub struct Shift {
     pub name: String,
     #[serde(flatten)]
     pub strengths: Strengths,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layers: Option<Layers>,
     #[serde(skip)]
     pub directions: Arc<Directions>,
 }
 
 impl Shift {
+    /// In every layer, at the strengths that the directions come with.
+    fn stored(name: String, directions: Directions) -> Self {
+        let strengths = directions.strengths;
+        Self { name, strengths, layers: None, directions: Arc::new(directions) }
+    }
+
     /// Toward directions that mean nothing, which cost as much as real ones.
     pub fn random(shape: CacheShape) -> Self {
         let vector =
@@ -112,7 +135,7 @@ impl Shift {
             model: name.clone(),
             provenance: Default::default(),
         };
-        Self { name, strengths, directions: Arc::new(directions) }
+        Self::stored(name, directions)
     }
 
     pub fn at(&self, strengths: Strengths) -> Self {
@@ -121,6 +144,14 @@ impl Shift {
 
     pub fn has_effect(&self) -> bool {
         self.strengths != Strengths::default()
+    }
+
+    /// Zero outside its layers. They are made when needed, so that a waiting request holds no copy.
+    pub fn directions_in_layers(&self) -> Cow<'_, Directions> {
+        match self.layers {
+            Some(Layers(first, last)) => Cow::Owned(self.directions.only_layers(&(first..=last))),
+            None => Cow::Borrowed(&self.directions),
+        }
     }
 
     /// Shifts the last position of the stem, and then every image position.
@@ -132,8 +163,9 @@ impl Shift {
     ) -> candle_core::Result<()> {
         let text = [slot(blocks, prompt.stem_len() - 1)];
         let image: Vec<u32> = prompt.image_positions().map(|at| slot(blocks, at)).collect();
-        let (strengths, [image_key, image_value, text_key, text_value]) =
-            (self.strengths, &self.directions.vectors);
+        let directions = self.directions_in_layers();
+        let [image_key, image_value, text_key, text_value] = &directions.vectors;
+        let strengths = self.strengths;
         let turns = [
             (Part::Key, &text[..], text_key, strengths.text_key),
             (Part::Value, &text, text_value, strengths.text_value),

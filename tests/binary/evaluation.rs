@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::harness::{CASES, Server, assert_has, finish, fixture, pti};
+use crate::harness::{
+    CASES, Server, assert_has, assert_refused, finish, fixture, pti, tokens_of, with,
+};
 use crate::scoring::Desk;
 
 const PICTURES: [&str; 6] = ["wide", "other", "tall", "one", "two", "three"];
@@ -64,6 +66,35 @@ fn an_arm_gets_pytorchs_answer_and_two_controls() {
     };
     assert_eq!(of("a"), of("b"));
     assert!(["unsteered", "c", "a/random"].iter().all(|other| of(other) != of("a")));
+}
+
+#[test]
+fn layers_mean_the_same_in_an_arm_a_request_and_a_preset() {
+    let desk = desk();
+    desk.write("pti.toml", "presets.late = { value = 3, layers = [1, 1] }");
+    let mut serve = pti(&format!("serve {MODEL} --config pti.toml --port 0"));
+    let server = Server::start(serve.current_dir(desk.path(""))).unwrap();
+    let arm = r#"--arm late={"value":3,"layers":[1,1]}"#;
+    desk.run(&format!("eval {CHAIR} {MODEL} {arm} --out here"), 0);
+    desk.run(&format!("eval {CHAIR} --url {} {arm} --out there", server.url("")), 0);
+    let mut here = answers(&desk, "here");
+    here.retain(|[arm, _], _| arm != "late/random");
+    assert_eq!(here, answers(&desk, "there"));
+
+    let request = |model: &str, pti: Value| {
+        with(&CASES["low"].request(), json!({"model": model, "pti": pti}))
+    };
+    let tokens = |model, pti| tokens_of(&server.chat(&request(model, pti)));
+    let late = tokens("tiny:late", Value::Null);
+    assert_eq!(late, tokens("tiny", json!({"value": 3, "layers": [1, 1]})));
+    let all = tokens("tiny:late", json!({"layers": [0, 1]}));
+    assert_eq!(all, tokens("tiny", json!({"value": 3})));
+    assert_ne!(all, late);
+    assert_eq!(server.chat(&request("tiny:late", Value::Null))["pti"]["layers"], json!([1, 1]));
+    for layers in [json!([1, 0]), json!([0, 2]), json!([1]), json!(1)] {
+        let answer = server.ask(&request("tiny", json!({"layers": layers})));
+        assert_refused(answer, 400, "the first and the last");
+    }
 }
 
 #[test]

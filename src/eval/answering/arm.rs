@@ -3,10 +3,10 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::decoding::{Layers, Spec};
+use crate::decoding::Spec;
 use crate::steering::{Settings, Shift};
 use crate::verify::{Action, Verify};
 
@@ -65,14 +65,13 @@ impl Arm {
     }
 }
 
-/// An arm as it is asked for: `[NAME=]JSON`, where the JSON is a `pti` object with optional `layers`,
+/// An arm as it is asked for: `[NAME=]JSON`, where the JSON is a `pti` object with optional
 /// `decoding` and `verify`.
 #[derive(Clone)]
 pub struct ArmSpec {
     pub name: String,
     pub fields: Map<String, Value>,
     pub settings: Settings,
-    pub layers: Layers,
     pub extras: Extras,
 }
 
@@ -83,14 +82,13 @@ impl ArmSpec {
             name: "steered".into(),
             fields: Map::new(),
             settings: Settings::default(),
-            layers: None,
             extras: Extras::default(),
         }
     }
 
     /// Extras with nothing beside them run unsteered.
     pub fn is_shifted(&self) -> bool {
-        self.extras.is_empty() || self.layers.is_some() || !self.fields.is_empty()
+        self.extras.is_empty() || !self.fields.is_empty()
     }
 }
 
@@ -115,10 +113,9 @@ fn parse(text: &str) -> Result<ArmSpec> {
         name => name.into(),
     };
     ensure!(name != Arm::UNSTEERED && !name.contains('/'), "an arm cannot be named `{name}`");
-    let layers = fields.remove("layers").map(<[usize; 2]>::deserialize).transpose();
-    let layers = layers.context("`layers` must be the first and the last, such as [8, 23]")?;
     let decoding = fields.remove("decoding").map(Spec::parse).transpose().context("decoding")?;
     let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
     let extras = Extras { decoding, verify };
-    Ok(ArmSpec { name, extras, settings: Settings::deserialize(fields.clone())?, fields, layers })
+    let settings = serde_path_to_error::deserialize(fields.clone())?;
+    Ok(ArmSpec { name, fields, settings, extras })
 }

@@ -7,13 +7,13 @@ use futures_util::future::try_join_all;
 use serde_json::json;
 
 use super::{Answerer, Arm, ArmSpec, Asking, Decoding, Extras};
-use crate::decoding::{Spec, check_layers};
+use crate::decoding::Spec;
 use crate::engine::{Beams, Sampling};
 use crate::eval::{Item, Reply, random_twin};
 use crate::model::Identity;
 use crate::prompt::{Message, Picture, decode_picture};
 use crate::service::{self, Catalog, Options, Said, Service};
-use crate::steering::{Directions, Shift};
+use crate::steering::{Library, Shift};
 
 pub struct Local {
     pub service: Arc<Service>,
@@ -24,15 +24,11 @@ pub struct Local {
     pub asking: Asking,
 }
 
-fn toward(shift: &Shift, directions: Directions) -> Shift {
-    Shift { directions: Arc::new(directions), ..shift.clone() }
-}
-
 impl Local {
     fn arm(&self, name: String, shift: Option<Shift>, extras: Extras) -> Arm {
         let mut steering = shift.as_ref().map_or(
             json!({}),
-            |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
+            |shift| json!({"directions": shift.directions_in_layers().digest(), "strengths": shift.strengths}),
         );
         if let Some(Spec::Vti(_)) = extras.decoding {
             steering["vti_directions"] = self.vti_digest.clone().into();
@@ -51,11 +47,7 @@ impl Local {
         if !spec.is_shifted() {
             return Ok(self.arm(spec.name.clone(), None, spec.extras.clone()));
         }
-        let mut shift = self.catalog.library.shift(None, &spec.settings)?;
-        if let Some([first, last]) = spec.layers {
-            check_layers(spec.layers, shift.directions.shape.layers)?;
-            shift = toward(&shift, shift.directions.only_layers(&(first..=last)));
-        }
+        let shift = self.catalog.library.shift(None, &spec.settings)?;
         ensure!(shift.has_effect(), "its strengths are all zero");
         Ok(self.arm(spec.name.clone(), Some(shift), spec.extras.clone()))
     }
@@ -102,11 +94,9 @@ impl Answerer for Local {
 
     fn with_random_directions(&self, steered: &Arm) -> Option<Arm> {
         let shift = steered.shift.as_ref()?;
-        Some(self.arm(
-            random_twin(&steered.name),
-            Some(toward(shift, shift.directions.randomized(0))),
-            steered.extras.clone(),
-        ))
+        let directions = Arc::new(shift.directions_in_layers().randomized(0));
+        let random = Shift { name: Library::RANDOM.into(), directions, ..shift.clone() };
+        Some(self.arm(random_twin(&steered.name), Some(random), steered.extras.clone()))
     }
 
     fn has_seen(&self, arm: &Arm, item: &Item) -> bool {

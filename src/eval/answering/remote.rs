@@ -80,7 +80,6 @@ impl Answerer for Remote {
     fn arms(&self, specs: &[ArmSpec], sample: &Item) -> Result<Vec<Arm>> {
         let mut arms = vec![Arm::unsteered()];
         for spec in specs {
-            ensure!(spec.layers.is_none(), "a server cannot be asked for `layers`");
             ensure!(
                 spec.extras.is_empty() || self.can_steer,
                 "only a pti server is known to take `decoding` or `verify`"
