@@ -40,9 +40,8 @@ pub fn parse_with(path: &Path) -> Result<serve::Args> {
 
 fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
     let preset = |(name, mut keys): (String, Table)| {
-        let decoding =
-            keys.remove("decoding").map(|given| Spec::parse(serde_json::to_value(given)?));
-        let decoding = decoding.transpose().with_context(|| format!("presets.{name}.decoding"))?;
+        let decoding = Spec::parse(serde_json::to_value(keys.remove("decoding"))?);
+        let decoding = decoding.with_context(|| format!("presets.{name}.decoding"))?;
         let verify = Verify::parse(serde_json::to_value(keys.remove("verify"))?);
         let verify = verify.with_context(|| format!("presets.{name}.verify"))?;
         let steering = serde_path_to_error::deserialize(keys).map_err(|error| {

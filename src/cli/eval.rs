@@ -273,7 +273,8 @@ impl Common {
         };
         settings.insert("benchmark".into(), benchmark.name().into());
         let mut run = Run::open(&self.out, settings)?;
-        let mut arms = answerer.arms(&self.trial.arm, &items[0])?;
+        let specs = Vec::from_iter(self.trial.arm.iter().map(|spec| spec.as_it_is_in(&run)));
+        let mut arms = answerer.arms(&specs, &items[0])?;
         trial::leave_out_seen(&mut items, &arms, &*answerer)?;
         if benchmark.as_chair().is_some() {
             arms.extend(Vec::from_iter(

@@ -50,7 +50,7 @@ impl ChairArgs {
 
 #[derive(clap::Args)]
 pub struct TrialArgs {
-    /// A way to steer, as a request's `pti` object with optional "decoding" and "verify". Repeat it for more
+    /// A way to steer, as a request's `pti` object with optional "decoding" and "verify". With "pti": false, those run unshifted. Repeat it for more
     #[arg(long, value_name = "[NAME=]JSON")]
     pub arm: Vec<ArmSpec>,
 

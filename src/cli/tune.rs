@@ -169,7 +169,9 @@ fn calibrate(
 impl Args {
     fn specs(&self) -> Result<Vec<ArmSpec>> {
         if self.calibrate {
-            return Ok(vec![r#"marked={"verify": "mark"}"#.parse().expect("it is an arm")]);
+            return Ok(vec![
+                r#"marked={"pti": false, "verify": "mark"}"#.parse().expect("it is an arm"),
+            ]);
         }
         let pairs =
             self.keys.iter().flat_map(|&key| self.values.iter().map(move |&value| (key, value)));

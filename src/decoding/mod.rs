@@ -53,7 +53,11 @@ impl Question<'_> {
 }
 
 impl Spec {
-    pub fn parse(mut value: Value) -> Result<Self> {
+    /// `None` if it asks for no method.
+    pub fn parse(mut value: Value) -> Result<Option<Self>> {
+        if matches!(value, Value::Null | Value::Bool(false)) {
+            return Ok(None);
+        }
         let mut named = value.as_object_mut().into_iter().flat_map(|object| object.values_mut());
         match (named.next(), named.next()) {
             (Some(Value::Object(settings)), None) => settings.retain(|_, value| !value.is_null()),
@@ -61,7 +65,7 @@ impl Spec {
                 r#"it must be like {{"vcd": {{}}}}, with one of vcd, pai, vista, vti and opera"#
             ),
         }
-        Ok(serde_path_to_error::deserialize(value)?)
+        Ok(Some(serde_path_to_error::deserialize(value)?))
     }
 
     /// How many beams it has if the request does not say, for a method that always searches.

@@ -81,6 +81,10 @@ impl Run {
         files::write(&self.folder.join("run.json"), &serde_json::to_vec_pretty(&self.manifest)?)
     }
 
+    pub fn definition(&self, arm: &str) -> Option<&Value> {
+        self.manifest.arms.get(arm)
+    }
+
     pub fn settings(&self) -> &Map<String, Value> {
         &self.manifest.settings
     }

@@ -113,11 +113,8 @@ impl Library {
             self.aliases().all(|taken| taken != name),
             "the preset `{name}` needs another name, because that is taken"
         );
-        let is_shifted = !self.files.is_empty() || *settings != Settings::default();
-        let shift = is_shifted
-            .then(|| self.shift(None, settings))
-            .transpose()
-            .with_context(|| format!("cannot use the preset `{name}`"))?;
+        let shift = self.shift_if_any(settings);
+        let shift = shift.with_context(|| format!("cannot use the preset `{name}`"))?;
         self.presets.insert(name.into(), shift);
         Ok(())
     }
@@ -137,6 +134,14 @@ impl Library {
     /// The default directions at their stored strengths, if there are any.
     pub fn default_shift(&self) -> Option<Shift> {
         self.files.first().cloned()
+    }
+
+    /// For a preset or an arm. One that sets nothing needs no directions, like a request with no `pti`.
+    pub fn shift_if_any(&self, settings: &Settings) -> Result<Option<Shift>, SteeringError> {
+        if *settings == Settings::default() {
+            return Ok(self.default_shift());
+        }
+        self.shift(None, settings).map(Some)
     }
 
     /// Applies `settings` over the file that they name, or else over what `alias` stands for.

@@ -102,7 +102,7 @@ fn a_method_is_an_arm_here_and_on_a_server() {
     let desk = desk();
     let server =
         Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
-    let arms = r#"--arm a={"decoding":{"vcd":{"beta":0.11}}} --arm b={"decoding":{"vcd":{}},"value":2} --arm c={"decoding":{"opera":{}}}"#;
+    let arms = r#"--arm a={"pti":false,"decoding":{"vcd":{"beta":0.11}}} --arm b={"decoding":{"vcd":{}},"value":2} --arm c={"pti":false,"decoding":{"opera":{}}}"#;
     assert_has(
         &desk.run(&format!("eval {CHAIR} {MODEL} {arms} --samples 2 --out here"), 0),
         "b/random",
@@ -119,13 +119,36 @@ fn a_method_is_an_arm_here_and_on_a_server() {
 }
 
 #[test]
+fn a_method_alone_is_shifted_as_in_a_request_unless_its_run_had_it_unshifted() {
+    let desk = desk();
+    let server =
+        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
+    for (folder, source) in [("here", MODEL.into()), ("there", format!("--url {}", server.url("")))]
+    {
+        let eval = |arms: &str| {
+            let printed = desk.run(&format!("eval {CHAIR} {source} {arms} --out {folder}"), 0);
+            let manifest: Value = desk.read(&format!("{folder}/run.json")).parse().unwrap();
+            (printed, manifest["arms"].clone())
+        };
+        let pai = r#""decoding":{"pai":{}}"#;
+        let (_, arms) = eval(&format!(r#"--arm old={{"pti":false,{pai}}} --arm new={{{pai}}}"#));
+        assert!(arms["old"]["directions"].is_null() && arms["new"]["directions"].is_string());
+        assert_has(&eval(&format!("--arm old={{{pai}}}")).0, "and 0 remain");
+    }
+    let mut here = answers(&desk, "here");
+    here.retain(|[arm, _], _| arm != "new/random");
+    assert_eq!(here, answers(&desk, "there"));
+}
+
+#[test]
 fn a_check_is_an_arm_here_and_on_a_server() {
     let desk = desk();
     let server =
         Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
     let letters = Value::from_iter(('a'..='z').map(String::from));
-    let rewrite = json!({"verify": {"action": "rewrite", "threshold": 1, "objects": letters}});
-    let arms = format!(r#"--arm marked={{"verify":"mark"}} --arm rewritten={rewrite}"#);
+    let rewrite =
+        json!({"pti": false, "verify": {"action": "rewrite", "threshold": 1, "objects": letters}});
+    let arms = format!(r#"--arm marked={{"pti":false,"verify":"mark"}} --arm rewritten={rewrite}"#);
     let printed = desk.run(&format!("eval {CHAIR} {MODEL} {arms} --out here"), 0);
     assert_has(&printed, "rewritten/cut");
     assert!(!printed.contains("marked/cut") && !printed.contains("/random"));
@@ -148,7 +171,7 @@ fn marks_are_scored_and_calibrated_against_the_labels() {
     }
     desk.label(&vec![vec!["dog", "cup"]; 40]);
     let chair = format!("chair --instances instances.json --detail low --max-tokens 1 {MODEL}");
-    let eval = format!(r#"{chair} --arm marked={{"verify":"mark"}}"#);
+    let eval = format!(r#"{chair} --arm marked={{"pti":false,"verify":"mark"}}"#);
     desk.eval(&eval);
     let mark = |text: &str, start: usize, confidence: f64| json!({"text": text, "start": start, "end": start + 3, "confidence": confidence, "supported": confidence > 0.5});
     let replace = |line: &str| {

@@ -121,13 +121,13 @@ impl Fields {
         alias: Option<&str>,
         methods: &Methods,
     ) -> Result<Option<Spec>, ApiError> {
-        match &self.decoding {
-            Value::Null => Ok(alias.and_then(|name| methods.presets.get(name)).cloned()),
-            Value::Bool(false) => Ok(None),
-            given => Spec::parse(given.clone())
-                .and_then(|spec| methods.check(&spec).map(|()| Some(spec)))
-                .map_err(|error| ApiError::invalid("decoding", error)),
+        if self.decoding.is_null() {
+            return Ok(alias.and_then(|name| methods.presets.get(name)).cloned());
         }
+        let invalid = |error| ApiError::invalid("decoding", error);
+        let spec = Spec::parse(self.decoding.clone()).map_err(invalid)?;
+        spec.iter().try_for_each(|spec| methods.check(spec)).map_err(invalid)?;
+        Ok(spec)
     }
 
     /// `alias` may name a preset, which the field overrides.

@@ -90,7 +90,7 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
     let messages =
         [Message { role: crate::prompt::Role::User, content: vec![Content::Text("What?".into())] }];
     for name in ["vcd", "pai", "vista", "opera"] {
-        let spec = Spec::parse(serde_json::json!({name: {}})).unwrap();
+        let spec = Spec::parse(serde_json::json!({name: {}})).unwrap().unwrap();
         let [own, expected] = [&gpu, &cpu].map(|served| {
             let short = || Request { stopping: Stopping::after(2), ..served.request("steered") };
             let mut request = with_logprobs(short());

@@ -2,11 +2,12 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::decoding::Spec;
+use crate::eval::Run;
 use crate::steering::{Settings, Shift};
 use crate::verify::{Action, Verify};
 
@@ -66,13 +67,15 @@ impl Arm {
 }
 
 /// An arm as it is asked for: `[NAME=]JSON`, where the JSON is a `pti` object with optional
-/// `decoding` and `verify`.
+/// `decoding` and `verify`. `"pti": false` stands in place of the strengths.
 #[derive(Clone)]
 pub struct ArmSpec {
     pub name: String,
     pub fields: Map<String, Value>,
     pub settings: Settings,
     pub extras: Extras,
+    /// As a request's `"pti": false`.
+    pub is_unshifted: bool,
 }
 
 impl ArmSpec {
@@ -83,12 +86,16 @@ impl ArmSpec {
             fields: Map::new(),
             settings: Settings::default(),
             extras: Extras::default(),
+            is_unshifted: false,
         }
     }
 
-    /// Extras with nothing beside them run unsteered.
-    pub fn is_shifted(&self) -> bool {
-        self.extras.is_empty() || !self.fields.is_empty()
+    /// Earlier releases never shifted an arm that had only extras. A run that has one goes on so.
+    pub fn as_it_is_in(&self, run: &Run) -> Self {
+        let was_unshifted = |definition: &Value| definition.get("directions").is_none();
+        let stays_unshifted =
+            self.fields.is_empty() && run.definition(&self.name).is_some_and(was_unshifted);
+        Self { is_unshifted: self.is_unshifted || stays_unshifted, ..self.clone() }
     }
 }
 
@@ -113,9 +120,15 @@ fn parse(text: &str) -> Result<ArmSpec> {
         name => name.into(),
     };
     ensure!(name != Arm::UNSTEERED && !name.contains('/'), "an arm cannot be named `{name}`");
-    let decoding = fields.remove("decoding").map(Spec::parse).transpose().context("decoding")?;
+    let decoding =
+        Spec::parse(fields.remove("decoding").unwrap_or_default()).context("decoding")?;
     let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
     let extras = Extras { decoding, verify };
+    let is_unshifted = match fields.remove("pti") {
+        None => false,
+        Some(Value::Bool(false)) if fields.is_empty() => true,
+        Some(_) => bail!("`pti` can only be false, and then goes with no strengths"),
+    };
     let settings = serde_path_to_error::deserialize(fields.clone())?;
-    Ok(ArmSpec { name, fields, settings, extras })
+    Ok(ArmSpec { name, fields, settings, extras, is_unshifted })
 }

@@ -44,12 +44,13 @@ impl Local {
             .decoding
             .iter()
             .try_for_each(|decoding| self.catalog.methods.check(decoding))?;
-        if !spec.is_shifted() {
-            return Ok(self.arm(spec.name.clone(), None, spec.extras.clone()));
-        }
-        let shift = self.catalog.library.shift(None, &spec.settings)?;
-        ensure!(shift.has_effect(), "its strengths are all zero");
-        Ok(self.arm(spec.name.clone(), Some(shift), spec.extras.clone()))
+        let shift = self.catalog.library.shift_if_any(&spec.settings)?;
+        let shift = shift.filter(|shift| shift.has_effect() && !spec.is_unshifted);
+        ensure!(
+            shift.is_some() || !spec.extras.is_empty(),
+            "it does nothing, since it has no directions or its strengths are all zero"
+        );
+        Ok(self.arm(spec.name.clone(), shift, spec.extras.clone()))
     }
 
     fn options(&self, item: &Item, arm: &Arm) -> Result<Options> {

@@ -1,6 +1,6 @@
 //! Answers from a server. Any can be measured, and one of ours can be steered too.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
 use serde_json::{Value, json};
 
@@ -74,6 +74,14 @@ impl Remote {
         (request["pti"], request["max_tokens"]) = (pti, 1.into());
         Ok(self.client.chat(&request)?.1["pti"].take())
     }
+
+    /// That of a request with no `pti`, if it has any effect.
+    fn default_shift(&self, sample: &Item) -> Result<Option<Value>> {
+        let shift = self.applied(Value::Null, sample)?;
+        let values = shift.as_object().into_iter().flat_map(|fields| fields.values());
+        let has_effect = values.filter_map(Value::as_f64).any(|strength| strength != 0.0);
+        Ok(has_effect.then_some(shift))
+    }
 }
 
 impl Answerer for Remote {
@@ -84,10 +92,11 @@ impl Answerer for Remote {
                 spec.extras.is_empty() || self.can_steer,
                 "only a pti server is known to take `decoding` or `verify`"
             );
-            let definition = if spec.is_shifted() {
-                self.applied(spec.fields.clone().into(), sample)?
-            } else {
-                json!({})
+            let definition = match spec.fields.is_empty() && !spec.extras.is_empty() {
+                true if spec.is_unshifted => json!({}),
+                true => self.default_shift(sample)?.unwrap_or(json!({})),
+                false if spec.is_unshifted => bail!("the arm `{}` does nothing", spec.name),
+                false => self.applied(spec.fields.clone().into(), sample)?,
             };
             ensure!(
                 definition.is_object(),
@@ -96,16 +105,11 @@ impl Answerer for Remote {
             );
             arms.push(Arm::new(spec.name.clone(), definition, None, spec.extras.clone()));
         }
-        if specs.is_empty() && self.can_steer {
-            let definition = self.applied(Value::Null, sample)?;
-            let mut strengths = definition
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter_map(|(_, value)| value.as_f64());
-            if strengths.any(|strength| strength != 0.0) {
-                arms.push(Arm::new(ArmSpec::stored().name, definition, None, Extras::default()));
-            }
+        if specs.is_empty()
+            && self.can_steer
+            && let Some(definition) = self.default_shift(sample)?
+        {
+            arms.push(Arm::new(ArmSpec::stored().name, definition, None, Extras::default()));
         }
         // Others may refuse a field that they do not know, and a gateway may hide one of ours.
         if specs.is_empty() && !self.can_steer && self.applied(false.into(), sample).is_err() {
