@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::steering::{self, BUILT_IN, Directions};
+use crate::steering::{self, BUILT_IN, Directions, PHOTOS, TUNING_PHOTOS};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -73,8 +73,11 @@ fn show(file: &Path) -> Result<()> {
     for (name, vector) in directions.named() {
         row(name, &format!("length {:.3}", vector.iter().map(|x| x * x).sum::<f32>().sqrt()))?;
     }
-    for (key, value) in directions.provenance.iter().filter(|(key, _)| *key != steering::PHOTOS) {
-        row(key, value)?;
+    for (key, value) in &directions.provenance {
+        match key.as_str() {
+            PHOTOS | TUNING_PHOTOS => row(key, &directions.photos(key).count().to_string())?,
+            _ => row(key, value)?,
+        }
     }
     Ok(())
 }

@@ -275,7 +275,8 @@ impl Common {
         let mut run = Run::open(&self.out, settings)?;
         let specs = Vec::from_iter(self.trial.arm.iter().map(|spec| spec.as_it_is_in(&run)));
         let mut arms = answerer.arms(&specs, &items[0])?;
-        trial::leave_out_seen(&mut items, &arms, &*answerer)?;
+        trial::leave_out_made_from(&mut items, &arms, &*answerer)?;
+        trial::leave_out_tuned_on(&mut items, &arms)?;
         if benchmark.as_chair().is_some() {
             arms.extend(Vec::from_iter(
                 arms.iter().filter_map(|arm| answerer.with_random_directions(arm)),

@@ -20,6 +20,7 @@ use crate::eval::benchmarks::{Chair, Reader};
 use crate::eval::{Item, by_photo};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
+use crate::steering::TUNING_PHOTOS;
 
 #[derive(clap::Args)]
 pub struct ChairArgs {
@@ -165,15 +166,28 @@ pub fn check_unique<'a>(what: &str, mut names: impl Iterator<Item = &'a String>)
 }
 
 /// Directions fit the photos that they were made from better than others.
-pub fn leave_out_seen(items: &mut Vec<Item>, arms: &[Arm], answerer: &dyn Answerer) -> Result<()> {
+pub fn leave_out_made_from(
+    items: &mut Vec<Item>,
+    arms: &[Arm],
+    answerer: &dyn Answerer,
+) -> Result<()> {
+    let photos = arms.iter().flat_map(|arm| answerer.photos_behind(arm));
+    leave_out(items, photos.collect(), "the directions were made from")
+}
+
+/// The best of many strengths looks better on those photos than it is.
+pub fn leave_out_tuned_on(items: &mut Vec<Item>, arms: &[Arm]) -> Result<()> {
+    let shifts = arms.iter().filter_map(|arm| arm.shift.as_ref());
+    let photos = shifts.flat_map(|shift| shift.directions.photos(TUNING_PHOTOS));
+    leave_out(items, photos.collect(), "the strengths were chosen on")
+}
+
+fn leave_out(items: &mut Vec<Item>, digests: HashSet<&str>, why: &str) -> Result<()> {
     let before = items.len();
-    items.retain(|item| !arms.iter().any(|arm| answerer.has_seen(arm, item)));
-    ensure!(!items.is_empty(), "the directions were made from these photos. Score them on others");
+    items.retain(|item| !digests.contains(&*item.digest));
+    ensure!(!items.is_empty(), "{why} these photos. Score them on others");
     if items.len() < before {
-        tracing::warn!(
-            "leaving out {} questions about photos that the directions were made from",
-            before - items.len()
-        );
+        tracing::warn!("leaving out {} questions about photos that {why}", before - items.len());
     }
     Ok(())
 }

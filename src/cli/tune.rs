@@ -1,5 +1,6 @@
 //! `pti tune`.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,7 @@ use crate::eval::benchmarks::{Benchmark, Chair};
 use crate::eval::tuning::Search;
 use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
-use crate::steering::{Directions, Strengths, TUNING};
+use crate::steering::{Directions, Strengths, TUNING, TUNING_PHOTOS};
 use crate::verify::Calibration;
 
 /// The provenance key that holds the scores on the photos that were kept apart.
@@ -76,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.calibrate {
         return calibrate(&chair, &items, &arms[1], &local, run, save);
     }
-    trial::leave_out_seen(&mut items, &arms, &local)?;
+    trial::leave_out_made_from(&mut items, &arms, &local)?;
     ensure!(
         items.len() >= 2 * FEWEST_PHOTOS,
         "it needs {FEWEST_PHOTOS} photos to choose on and as many to report on, and has {} in all",
@@ -122,7 +123,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut directions =
         Directions { strengths: shift.strengths, ..shift.directions_in_layers().into_owned() };
     let scores = report.figures();
+    let mut chosen_on = BTreeSet::from_iter(shift.directions.photos(TUNING_PHOTOS));
+    chosen_on.extend(for_choice.iter().map(|item| &*item.digest));
     directions.provenance.extend([
+        (TUNING_PHOTOS.into(), Vec::from_iter(chosen_on).join(" ")),
         (TUNING.into(), outcome.clone()),
         (SCORES.into(), json!({"settings": run.settings(), "arms": scores}).to_string()),
     ]);

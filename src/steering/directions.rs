@@ -24,6 +24,9 @@ pub const FINGERPRINT: &str = "model_fingerprint";
 /// The provenance key that lists the digests of the photos that they were made from.
 pub const PHOTOS: &str = "photos";
 
+/// The provenance key that lists the digests of the photos that `pti tune` chose on.
+pub const TUNING_PHOTOS: &str = "tuning_photos";
+
 /// The provenance key that says how `pti tune` came to the strengths.
 pub const TUNING: &str = "tuning";
 
@@ -82,8 +85,9 @@ impl Directions {
         files::write(path, &self.serialize()?)
     }
 
-    pub fn is_made_from(&self, photo_digest: &str) -> bool {
-        self.provenance.get(PHOTOS).is_some_and(|all| all.split(' ').any(|own| own == photo_digest))
+    /// The digests under [`PHOTOS`] or [`TUNING_PHOTOS`].
+    pub fn photos(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.provenance.get(key).into_iter().flat_map(|digests| digests.split(' '))
     }
 
     /// Of the vectors alone.

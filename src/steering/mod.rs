@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kernels::{BlockId, CacheShape, KvCache, Part, Turn, slot};
 use crate::prompt::Prompt;
-pub use directions::{Directions, FINGERPRINT, PHOTOS, TUNING};
+pub use directions::{Directions, FINGERPRINT, PHOTOS, TUNING, TUNING_PHOTOS};
 pub use import::import;
 pub use library::{BUILT_IN, Library};
 

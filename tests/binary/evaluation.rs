@@ -298,6 +298,39 @@ fn a_search_that_finds_nothing_stores_zeros_and_the_server_says_why() {
     assert_has(&server.startup_log, "are zero. Nothing beat the controls");
 }
 
+/// The tiny model names no labelled object, so the answers that a first search saves are replaced.
+#[test]
+fn a_search_that_succeeds_is_served_and_scored_on_other_photos() {
+    let desk = desk();
+    let picture = std::fs::read(desk.path("3.png")).unwrap();
+    for index in 0..40 {
+        desk.write(&format!("{index}.png"), [&picture[..], &[index]].concat());
+    }
+    desk.label(&vec![vec!["dog"]; 40]);
+    let photos = "--instances instances.json --detail low --max-tokens 1";
+    let arms = r#"--arm good={"value":3,"layers":[1,1]} --arm poor={"key":1}"#;
+    desk.run(&format!("eval chair {photos} {MODEL} {arms} --out run"), 0);
+    let replace = |line: &str| {
+        let mut entry: Value = line.parse().unwrap();
+        entry["answer"] = json!(if entry["arm"] == "good" { "A dog." } else { "A cat and a dog." });
+        entry
+    };
+    desk.lines("run/answers.jsonl", desk.read("run/answers.jsonl").lines().map(replace));
+    let tune = format!("tune {photos} {MODEL} {arms} --save tuned.safetensors --out run");
+    assert_has(&desk.run(&tune, 0), "The best of 2 arms on 20 photos beat the controls");
+
+    let tuned = MODEL.replace("first", "tuned");
+    let mut serve = pti(&format!("serve {tuned} --directions first.safetensors --port 0"));
+    let server = Server::start(serve.current_dir(desk.path(""))).unwrap();
+    let tokens = |pti| tokens_of(&server.chat(&with(&CASES["low"].request(), json!({"pti": pti}))));
+    let chosen = json!({"directions": "first", "value": 3, "layers": [1, 1]});
+    assert_eq!(tokens(Value::Null), tokens(chosen));
+
+    let printed = desk.run(&format!("eval chair {photos} {tuned} --out later"), 0);
+    assert_has(&printed, "leaving out 20 questions about photos that the strengths were chosen on");
+    assert_has(&printed, "20 questions on 20 photos");
+}
+
 #[test]
 fn flags_that_would_be_ignored_are_refused_and_variables_are_not() {
     let desk = desk();

@@ -13,7 +13,7 @@ use crate::eval::{Item, Reply, random_twin};
 use crate::model::Identity;
 use crate::prompt::{Message, Picture, decode_picture};
 use crate::service::{self, Catalog, Options, Said, Service};
-use crate::steering::{Library, Shift};
+use crate::steering::{Library, PHOTOS, Shift};
 
 pub struct Local {
     pub service: Arc<Service>,
@@ -100,15 +100,11 @@ impl Answerer for Local {
         Some(self.arm(random_twin(&steered.name), Some(random), steered.extras.clone()))
     }
 
-    fn has_seen(&self, arm: &Arm, item: &Item) -> bool {
-        let vti = self
-            .catalog
-            .methods
-            .vti
-            .as_ref()
-            .filter(|_| matches!(arm.extras.decoding, Some(Spec::Vti(_))));
-        arm.shift.as_ref().is_some_and(|shift| shift.directions.is_made_from(&item.digest))
-            || vti.is_some_and(|own| own.photos.contains(&item.digest))
+    fn photos_behind<'a>(&'a self, arm: &'a Arm) -> Vec<&'a str> {
+        let of_shift = arm.shift.iter().flat_map(|shift| shift.directions.photos(PHOTOS));
+        let uses_vti = matches!(arm.extras.decoding, Some(Spec::Vti(_)));
+        let vti = self.catalog.methods.vti.iter().filter(|_| uses_vti);
+        of_shift.chain(vti.flat_map(|own| &own.photos).map(String::as_str)).collect()
     }
 
     fn at_once(&self, arms: usize) -> usize {

@@ -50,9 +50,9 @@ pub trait Answerer: Sync {
     /// The same arm with random directions, if there are any to be had.
     fn with_random_directions(&self, arm: &Arm) -> Option<Arm>;
 
-    /// Whether the arm's directions are known to have been made from this photo.
-    fn has_seen(&self, _: &Arm, _: &Item) -> bool {
-        false
+    /// The digests of the photos that the arm's directions are known to have been made from.
+    fn photos_behind<'a>(&'a self, _: &'a Arm) -> Vec<&'a str> {
+        Vec::new()
     }
 
     /// How many items keep it busy.
