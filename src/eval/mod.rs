@@ -15,6 +15,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use comparison::Comparison;
 pub use marks::Marks;
@@ -47,6 +48,8 @@ impl Item {
 /// One arm's answers, in the order of the items. Of several arms, the first is the baseline.
 pub struct Answers {
     pub arm: String,
+    /// Its directions, strengths, method and check, unless the answers were made elsewhere.
+    pub steering: Option<Value>,
     pub texts: Vec<String>,
     /// One for each text, if the arm marks its objects.
     pub marks: Option<Vec<Verification>>,

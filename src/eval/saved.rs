@@ -30,6 +30,7 @@ pub fn read(
     }
     let answers = |((arm, _), texts): (&(String, _), HashMap<String, String>)| Answers {
         arm: arm.clone(),
+        steering: None,
         texts: items.iter().map(|item| texts[&item.id].clone()).collect(),
         marks: None,
     };

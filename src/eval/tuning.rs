@@ -115,6 +115,7 @@ mod tests {
                     .iter()
                     .map(|arm| Answers {
                         arm: arm.name.clone(),
+                        steering: None,
                         texts: vec![arm.name.clone(); items.len()],
                         marks: None,
                     })

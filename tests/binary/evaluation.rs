@@ -60,6 +60,11 @@ fn an_arm_gets_pytorchs_answer_and_two_controls() {
     {
         assert_has(&printed, part);
     }
+    let steering = r#"c has directions "first", image_key 0.0, image_value 3.0, text_key 0.0, text_value 3.0, layers [1,1]."#;
+    assert_has(&printed, steering);
+    assert_has(&desk.read("chair/report.html"), "text_value 3.0, layers [1,1].");
+    let report: Value = desk.read("chair/report.json").parse().unwrap();
+    assert_eq!(report["arms"][1]["steering"]["directions"], "first");
     let all = answers(&desk, "chair");
     let of = |arm: &str| {
         Vec::from_iter(all.iter().filter(|([own, _], _)| own == arm).map(|(_, text)| text))

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::decoding::Spec;
 use crate::eval::Run;
@@ -63,6 +63,17 @@ impl Arm {
             steering[field] = value;
         }
         Self { name, definition: steering, shift, extras }
+    }
+
+    /// For a reader: the shift as a response reports it, with the extras. `None` if it has neither.
+    pub fn steering(&self) -> Option<Value> {
+        let mut fields = match &self.shift {
+            Some(shift) => json!(shift).as_object()?.clone(),
+            None => self.definition.as_object()?.clone(),
+        };
+        fields.shift_remove("checks");
+        fields.extend(self.extras.fields());
+        Some(fields.into())
     }
 }
 

@@ -109,7 +109,7 @@ pub fn collect(
         let verifications: Option<_> =
             replies.into_iter().map(|reply| reply.verification).collect();
         let marks = verifications.filter(|_| arm.extras.marks());
-        Ok(Answers { arm: arm.name.clone(), texts, marks })
+        Ok(Answers { arm: arm.name.clone(), steering: arm.steering(), texts, marks })
     };
     arms.iter().map(answers).collect()
 }

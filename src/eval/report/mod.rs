@@ -52,7 +52,13 @@ impl<'a> Report<'a> {
                 score["change"] = json!(row.minus(&rows[0], name));
                 (name.clone(), score)
             };
-            json!({"name": row.name, "is_control": row.is_control, "scores": Map::from_iter(names.iter().map(score))})
+            let arm = self.arms.iter().find(|arm| arm.arm == row.name);
+            json!({
+                "name": row.name,
+                "is_control": row.is_control,
+                "steering": arm.and_then(|arm| arm.steering.as_ref()),
+                "scores": Map::from_iter(names.iter().map(score)),
+            })
         };
         json!({
             "benchmark": self.benchmark.name(),
@@ -85,6 +91,15 @@ impl<'a> Report<'a> {
         files::write(&page, self.page()?.as_bytes())?;
         tracing::info!("wrote {}, and report.json beside it", page.display());
         Ok(())
+    }
+
+    /// A line for each arm that steers or checks.
+    fn legend(&self) -> impl Iterator<Item = String> {
+        self.arms.iter().filter_map(|arm| {
+            let fields = arm.steering.as_ref()?.as_object()?;
+            let fields = Vec::from_iter(fields.iter().map(|(key, value)| format!("{key} {value}")));
+            Some(format!("{} has {}.", arm.arm, fields.join(", ")).replace(char::is_control, " "))
+        })
     }
 
     /// With its headings.
@@ -153,6 +168,6 @@ impl fmt::Display for Report<'_> {
                 .try_for_each(|column| write!(f, "  {:>1$}", line[column], width(column)))?;
             writeln!(f)?;
         }
-        Ok(())
+        self.legend().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

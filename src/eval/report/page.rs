@@ -35,6 +35,7 @@ impl Report<'_> {
             "report": self.json(),
             "marks": Value::from_iter(self.marks.iter().map(ToString::to_string)),
             "table": table,
+            "legend": Value::from_iter(self.legend()),
             "plot": self.benchmark.axes().and_then(|axes| plot(&self.comparison, axes)),
             "photos": Value::from_iter(by_photo(self.items).iter().take(PHOTOS_SHOWN).map(|group| self.example(group))),
         });
