@@ -101,8 +101,10 @@ impl Verdict {
             });
         let reason = format!(
             "{why} Against {0} captions at equal recall, CHAIR_S changes by {gap}. {random}. \
-             Against whole {0} captions, recall changes by {1:+.1}, F1 by {f1}, and length by {2:+.0} words.",
-            baseline.name, recall.value, length.value
+             Against whole {0} captions, recall changes by {1:+.1}, F1 by {f1}, and length by {2:+} words.",
+            baseline.name,
+            recall.value,
+            length.value.round() as i64
         );
         Self::new(arm, photos, gap, finding, reason)
     }
