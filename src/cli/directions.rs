@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::download::LocalFile;
 use crate::steering::{self, BUILT_IN, Directions, PHOTOS, TUNING_PHOTOS};
 
 #[derive(clap::Subcommand)]
@@ -25,11 +26,11 @@ pub enum Command {
     /// Convert the PTI authors' .pt files, and store the paper's strengths with them
     Import {
         /// The image directions, such as steering_img_100.pt
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE|URL")]
         image: PathBuf,
 
         /// The text directions, such as steering_txt_100.pt
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE|URL")]
         text: PathBuf,
 
         /// The model that they were made with, such as llava-hf/llava-1.5-7b-hf
@@ -47,7 +48,10 @@ pub fn run(command: Command) -> Result<()> {
         Command::Show { file } => show(&file),
         Command::Random { file, out } => open(&file)?.randomized(0).write(&out),
         Command::Import { image, text, model, out } => {
-            steering::import(&image, &text, model)?.write(&out)?;
+            let image = LocalFile::from_path_or_url(image)?;
+            let text = LocalFile::from_path_or_url(text)?;
+            let [image, text] = [&image, &text].map(|own| (&*own.path, &*own.origin));
+            steering::import(image, text, model)?.write(&out)?;
             show(&out)
         }
     }

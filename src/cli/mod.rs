@@ -7,6 +7,7 @@ mod check;
 mod config;
 mod device;
 mod directions;
+mod download;
 mod engine;
 mod eval;
 mod examples;

@@ -14,7 +14,10 @@ use crate::model::Archive;
 const STRENGTHS: Strengths =
     Strengths { image_key: 0.1, image_value: 0.6, text_key: 0.1, text_value: 0.6 };
 
-pub fn import(image: &Path, text: &Path, model: String) -> Result<Directions> {
+/// A file, and what to call it.
+type Source<'a> = (&'a Path, &'a str);
+
+pub fn import(image: Source, text: Source, model: String) -> Result<Directions> {
     let ([image_key, image_value], [text_key, text_value]) = (read(image)?, read(text)?);
     let tensors = [image_key, image_value, text_key, text_value];
     let (layers, kv_heads, head_dim) = tensors[0].dims3()?;
@@ -29,17 +32,20 @@ pub fn import(image: &Path, text: &Path, model: String) -> Result<Directions> {
         *vector = tensor.flatten_all()?.to_vec1()?;
         ensure!(vector.iter().all(|x| x.is_finite()), "the directions hold a NaN or an infinity");
     }
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let provenance = [
         ("method".into(), "pti directions import".into()),
-        ("image_file".into(), name(image)),
-        ("text_file".into(), name(text)),
+        ("image_file".into(), image.1.into()),
+        ("text_file".into(), text.1.into()),
     ];
     let vectors = vectors.map(Into::into);
     Ok(Directions { shape, vectors, strengths: STRENGTHS, model, provenance: provenance.into() })
 }
 
-fn read(path: &Path) -> Result<[Tensor; 2]> {
+fn read((path, name): Source) -> Result<[Tensor; 2]> {
+    read_parts(path).with_context(|| format!("cannot import {name}"))
+}
+
+fn read_parts(path: &Path) -> Result<[Tensor; 2]> {
     let archive = Archive::open(path)?;
     let part = |part: &str| {
         let count =
@@ -54,6 +60,5 @@ fn read(path: &Path) -> Result<[Tensor; 2]> {
         }
         Ok(Tensor::cat(&layers, 0)?.to_dtype(DType::F32)?)
     };
-    (|| anyhow::Ok([part("keys")?, part("values")?]))()
-        .with_context(|| format!("cannot import {}", path.display()))
+    Ok([part("keys")?, part("values")?])
 }

@@ -12,13 +12,13 @@ use crate::harness::{Server, assert_refused, image_part, pti, tokens_of, user, w
 const WIDE: &[u8] = include_bytes!("../fixtures/pictures/wide.png");
 const TALL: &[u8] = include_bytes!("../fixtures/pictures/tall.png");
 
-struct Host {
+pub struct Host {
     port: u16,
     connections: Arc<AtomicUsize>,
 }
 
 impl Host {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let (listener, connections) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
         let host = Self {
             port: listener.local_addr().unwrap().port(),
@@ -33,7 +33,7 @@ impl Host {
         host
     }
 
-    fn url(&self, path: &str) -> String {
+    pub fn url(&self, path: &str) -> String {
         format!("http://localhost:{}/{path}", self.port)
     }
 }
@@ -48,6 +48,7 @@ fn answer(mut client: TcpStream) -> std::io::Result<()> {
         )
     };
     match path {
+        "text.pt?token=secret" => send("200 OK", include_bytes!("../fixtures/authors/text.pt")),
         "wide" => send("200 OK\r\nContent-Type: text/plain", WIDE),
         "tall" => send("200 OK", TALL),
         "page" => send("200 OK", b"<!doctype html>"),

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::fetching::Host;
 use crate::harness::{assert_has, finish, fixture, pti, tensor};
 
 const IMPORT: &str = "directions import --model owner/name --image authors/image.pt";
@@ -28,4 +29,19 @@ fn another_kind_of_file_is_refused() {
     ] {
         assert_has(&finish(&mut pti(&format!("{IMPORT} --text {file} --out nowhere/x")), 1), cause);
     }
+}
+
+#[test]
+fn a_file_may_be_a_url_whose_secrets_are_not_kept() {
+    let (host, folder) = (Host::start(), tempfile::tempdir().unwrap());
+    let out = folder.path().join("out");
+    let import = |path: &str, code| {
+        finish(pti(&format!("{IMPORT} --text {} --out", host.url(path))).arg(&out), code)
+    };
+    let shown = import("text.pt?token=secret", 0);
+    assert_has(&shown, &host.url("text.pt"));
+    assert!(!shown.contains("secret"));
+    assert_eq!(tensor(&out, "text.key"), tensor("authors/expected.safetensors", "text.key"));
+    assert_has(&import("missing", 1), "404 Not Found");
+    assert_has(&import("wide", 1), "it is not a PyTorch file");
 }

@@ -1,0 +1,51 @@
+//! A file that a flag names by its path or its URL.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use tempfile::NamedTempFile;
+use url::Url;
+
+/// The authors' directions for a model of 7B take 1 MB.
+const LARGEST: ByteSize = ByteSize::mib(256);
+
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+
+pub struct LocalFile {
+    pub path: PathBuf,
+    /// What to call it in a file that others may get. It has no folder, password or query.
+    pub origin: String,
+    /// Removed when it is dropped.
+    _download: Option<NamedTempFile>,
+}
+
+impl LocalFile {
+    pub fn from_path_or_url(given: PathBuf) -> Result<Self> {
+        let url = given.to_str().and_then(|text| Url::parse(text).ok());
+        let Some(url) = url.filter(|url| matches!(url.scheme(), "http" | "https")) else {
+            let origin = given.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            return Ok(Self { path: given, origin, _download: None });
+        };
+        let origin = url.origin().ascii_serialization() + url.path();
+        let file = tokio::runtime::Runtime::new()?.block_on(download(url));
+        let file = file.with_context(|| format!("cannot download {origin}"))?;
+        Ok(Self { path: file.path().into(), origin, _download: Some(file) })
+    }
+}
+
+async fn download(url: Url) -> Result<NamedTempFile> {
+    let client = reqwest::Client::builder().read_timeout(LONGEST_SILENCE).build()?;
+    let response = client.get(url).send().await.and_then(|own| own.error_for_status());
+    let mut response = response.map_err(reqwest::Error::without_url)?;
+    let mut file = NamedTempFile::new()?;
+    let mut size = 0;
+    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        size += chunk.len() as u64;
+        ensure!(size <= LARGEST.as_u64(), "it is larger than {LARGEST}");
+        file.write_all(&chunk)?;
+    }
+    Ok(file)
+}
