@@ -12,13 +12,13 @@ use url::Url;
 
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Client, Remote, collect};
-use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope};
+use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
 use crate::eval::{Answers, Item, Report, Run, check_photos, saved};
 use crate::files::read_with;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Invented objects in captions, on photos with COCO or YOLO labels
+    /// Invented objects in captions, by COCO or YOLO labels, or with none by the model's own judgement
     Chair {
         #[command(flatten)]
         chair: ChairArgs,
@@ -131,15 +131,25 @@ pub struct Common {
     trial: TrialArgs,
 }
 
-/// What a benchmark's own scripts do.
+/// How a benchmark is run. The first three are as in its own scripts.
 struct Custom {
     /// The key of the id in saved answers.
     id_key: &'static str,
     tokens: usize,
     photos: usize,
+    has_random_control: bool,
+    is_model_judged: bool,
 }
 
-const OPEN: Custom = Custom { id_key: "id", tokens: 512, photos: usize::MAX };
+const OPEN: Custom = Custom {
+    id_key: "id",
+    tokens: 512,
+    photos: usize::MAX,
+    has_random_control: false,
+    is_model_judged: false,
+};
+const CHAIR: Custom =
+    Custom { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
 const YES_OR_NO: Custom = Custom { id_key: "question_id", tokens: 32, ..OPEN };
 
 struct Answered {
@@ -168,10 +178,16 @@ pub fn check_flags(benchmark: &ArgMatches) -> Result<()> {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Chair { chair, common } => common.evaluate(
-            chair.read()?,
-            Custom { id_key: "image_id", photos: ChairArgs::PHOTOS, ..OPEN },
-        ),
+        Command::Chair { chair, common } => {
+            let (truth, items) = chair.read()?;
+            let is_model_judged = matches!(truth, Truth::Model);
+            let answered = common.answer(
+                truth.benchmark_name(),
+                items,
+                Custom { is_model_judged, ..CHAIR },
+            )?;
+            common.report(&*truth.scorer(&answered.items, &answered.arms), &answered)
+        }
         Command::Pope { questions, images, common } => {
             common.evaluate(Pope::read(&questions, &images)?, YES_OR_NO)
         }
@@ -183,7 +199,7 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::Mmhal { questions, images, judge, common } => {
             let ((mut mmhal, items), judge) = (Mmhal::read(&questions, &images)?, judge.connect()?);
-            let mut answered = common.answer(&mmhal, items, OPEN)?;
+            let mut answered = common.answer(mmhal.name(), items, OPEN)?;
             mmhal.judge(
                 &judge,
                 &answered.items,
@@ -217,17 +233,16 @@ impl Common {
         (benchmark, items): (impl Benchmark, Vec<Item>),
         custom: Custom,
     ) -> Result<()> {
-        self.report(&benchmark, &self.answer(&benchmark, items, custom)?)
+        self.report(&benchmark, &self.answer(benchmark.name(), items, custom)?)
     }
 
-    fn answer(
-        &self,
-        benchmark: &dyn Benchmark,
-        mut items: Vec<Item>,
-        custom: Custom,
-    ) -> Result<Answered> {
+    fn answer(&self, benchmark: &str, mut items: Vec<Item>, custom: Custom) -> Result<Answered> {
         check_unique("questions", items.iter().map(|item| &item.id))?;
         if !self.answers.is_empty() {
+            ensure!(
+                !custom.is_model_judged,
+                "--answers runs no model to judge them, so it needs --instances or --labels"
+            );
             let files =
                 Vec::from_iter(self.answers.iter().map(|given| match given.split_once('=') {
                     Some((name, path)) => (name.into(), path.into()),
@@ -243,8 +258,10 @@ impl Common {
             });
         }
 
-        let (mut items, asking) =
-            (self.trial.draw(&items, custom.photos), self.trial.asking(custom.tokens)?);
+        let (mut items, asking) = (
+            self.trial.draw(&items, custom.photos),
+            self.trial.asking(custom.tokens, custom.is_model_judged)?,
+        );
         check_unique("arms", self.trial.arm.iter().map(|arm| &arm.name))?;
         check_photos(&mut items)?;
         trial::make_folder(&self.out)?;
@@ -271,13 +288,13 @@ impl Common {
                 (Box::new(remote), settings)
             }
         };
-        settings.insert("benchmark".into(), benchmark.name().into());
+        settings.insert("benchmark".into(), benchmark.into());
         let mut run = Run::open(&self.out, settings)?;
         let specs = Vec::from_iter(self.trial.arm.iter().map(|spec| spec.as_it_is_in(&run)));
         let mut arms = answerer.arms(&specs, &items[0])?;
         trial::leave_out_made_from(&mut items, &arms, &*answerer)?;
         trial::leave_out_tuned_on(&mut items, &arms)?;
-        if benchmark.as_chair().is_some() {
+        if custom.has_random_control {
             arms.extend(Vec::from_iter(
                 arms.iter().filter_map(|arm| answerer.with_random_directions(arm)),
             ));

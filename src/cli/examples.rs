@@ -23,12 +23,14 @@ pub const EXTRACT: &str = "Examples:
   pti extract --method vti --images photos --pairs pairs.jsonl --out vti.safetensors";
 
 pub const EVAL: &str = r#"Examples:
+  pti eval chair --images photos --arm '{"value": 0.3}' --out run
   pti eval chair --images photos --instances instances.json --arm '{"value": 0.3}' --out run
   pti eval chair --images photos --instances instances.json --arm '{"verify": "rewrite"}' --out run
   pti eval pope --images photos --questions coco_pope_random.json --url http://127.0.0.1:8000 --out run
   pti eval chair --instances instances.json --answers captions.jsonl --out run"#;
 
 pub const TUNE: &str = "Examples:
+  pti tune --images photos --save tuned.safetensors --out search
   pti tune --images photos --instances instances.json --directions mine.safetensors --out search
   pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks";
 

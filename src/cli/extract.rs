@@ -19,6 +19,7 @@ use crate::steering::Strengths;
 use crate::steering::extract::Extractor;
 
 #[derive(clap::Args)]
+#[command(mut_group("source", |group| group.required(true)))]
 pub struct Args {
     #[command(flatten)]
     labels: LabelArgs,

@@ -7,10 +7,10 @@ use anyhow::Result;
 use crate::labels::Labels;
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("source").required(true)))]
+#[command(group(clap::ArgGroup::new("source")))]
 pub struct LabelArgs {
     /// The folder of photos
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", required_unless_present = "source")]
     pub images: Option<PathBuf>,
 
     /// COCO instance labels, with masks or with boxes alone
@@ -26,11 +26,16 @@ pub struct LabelArgs {
     names: Option<PathBuf>,
 
     /// COCO captions of the photos
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "source")]
     pub captions: Option<PathBuf>,
 }
 
 impl LabelArgs {
+    /// The folder of photos, if it comes with no labels.
+    pub fn bare_folder(&self) -> Option<&PathBuf> {
+        self.images.as_ref().filter(|_| self.instances.is_none() && self.labels.is_none())
+    }
+
     pub fn source(&self) -> &PathBuf {
         self.instances.as_ref().or(self.labels.as_ref()).expect("one of them is required")
     }

@@ -15,8 +15,9 @@ use super::engine::EngineArgs;
 use super::labels::LabelArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
+use crate::caption::find_photos;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
-use crate::eval::benchmarks::{Chair, Reader};
+use crate::eval::benchmarks::{Chair, Reader, Truth};
 use crate::eval::{Item, by_photo};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
@@ -28,7 +29,7 @@ pub struct ChairArgs {
     labels: LabelArgs,
 
     /// CHAIR's own synonyms.txt, to score as its scorer does [default: our own names]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "source")]
     synonyms: Option<PathBuf>,
 
     /// The question about each photo
@@ -39,13 +40,24 @@ pub struct ChairArgs {
 impl ChairArgs {
     pub const PHOTOS: usize = 500;
 
-    pub fn read(&self) -> Result<(Chair, Vec<Item>)> {
+    pub fn read(&self) -> Result<(Truth, Vec<Item>)> {
+        if let Some(folder) = self.labels.bare_folder() {
+            ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+            let item = |(index, photo): (_, PathBuf)| {
+                let id = photo.strip_prefix(folder).unwrap_or(&photo).display().to_string();
+                Item::new(id, photo, &self.prompt, index)
+            };
+            let photos = find_photos(std::slice::from_ref(folder))?;
+            return Ok((Truth::Model, photos.into_iter().enumerate().map(item).collect()));
+        }
         let labels = self.labels.read()?;
         let objects = self
             .synonyms
             .as_deref()
             .map_or_else(|| Ok(Objects::only(&labels.categories)), Objects::read)?;
-        Chair::new(&labels, Reader { objects, is_official: self.synonyms.is_some() }, &self.prompt)
+        let reader = Reader { objects, is_official: self.synonyms.is_some() };
+        let (chair, items) = Chair::new(&labels, reader, &self.prompt)?;
+        Ok((Truth::Labels(chair.into()), items))
     }
 }
 
@@ -105,7 +117,11 @@ enum Method {
 }
 
 impl TrialArgs {
-    pub fn asking(&self, usual_tokens: usize) -> Result<Asking> {
+    pub fn asking(&self, usual_tokens: usize, is_model_judged: bool) -> Result<Asking> {
+        ensure!(
+            !is_model_judged || self.arm.iter().all(|arm| arm.extras.verify.is_none()),
+            "with no labels `verify` is the judge, so it cannot be an arm too. Give --instances or --labels"
+        );
         ensure!(
             self.decoding == Method::Nucleus || self.temperature.or(self.top_p).is_none(),
             "--temperature and --top-p go with --decoding nucleus"
@@ -125,6 +141,7 @@ impl TrialArgs {
             detail: self.detail,
             max_tokens: self.max_tokens.map_or(usual_tokens, |most| most.get() as usize),
             decoding,
+            is_model_judged,
         })
     }
 
@@ -142,6 +159,9 @@ impl TrialArgs {
             Loaded::new(&self.model, &self.catalog, &self.engine)?;
         let mut settings = settings(asking)?;
         settings.extend(own);
+        if asking.is_model_judged {
+            settings.insert("checks".into(), service.catalog().checks.digest().into());
+        }
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
         let vti_digest = vti_file.as_deref().map(crate::files::digest);
         Ok((Local { catalog: service.catalog(), service, model, vti_digest, asking }, settings))

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Local, collect};
-use crate::eval::benchmarks::{Benchmark, Chair};
+use crate::eval::benchmarks::{Chair, Truth};
 use crate::eval::tuning::Search;
 use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
@@ -29,7 +29,7 @@ pub struct Args {
     out: PathBuf,
 
     /// Fit `verify`'s confidences to the labels, and search for nothing. --save names the file
-    #[arg(long, requires = "save", conflicts_with_all = ["arm", "keys", "values", "max_f1_loss"])]
+    #[arg(long, requires_all = ["save", "source"], conflicts_with_all = ["arm", "keys", "values", "max_f1_loss"])]
     calibrate: bool,
 
     /// The direction file to write [default: the one given to --directions]
@@ -67,15 +67,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let ((chair, items), specs, save) = (args.chair.read()?, args.specs()?, args.save()?);
+    let ((truth, items), specs, save) = (args.chair.read()?, args.specs()?, args.save()?);
     let mut items = args.trial.draw(&items, ChairArgs::PHOTOS);
     check_photos(&mut items)?;
     trial::make_folder(&args.out)?;
-    let (local, mut settings) = args.trial.start(args.trial.asking(512)?)?;
-    settings.insert("benchmark".into(), chair.name().into());
+    let asking = args.trial.asking(512, matches!(truth, Truth::Model))?;
+    let (local, mut settings) = args.trial.start(asking)?;
+    settings.insert("benchmark".into(), truth.benchmark_name().into());
     let (mut run, arms) = (Run::open(&args.out, settings)?, local.arms(&specs, &items[0])?);
-    if args.calibrate {
-        return calibrate(&chair, &items, &arms[1], &local, run, save);
+    if let (true, Truth::Labels(chair)) = (args.calibrate, &truth) {
+        return calibrate(chair, &items, &arms[1], &local, run, save);
     }
     trial::leave_out_made_from(&mut items, &arms, &local)?;
     ensure!(
@@ -85,7 +86,7 @@ pub fn run(args: Args) -> Result<()> {
     );
 
     let (for_choice, for_report) = items.split_at(items.len() / 2);
-    let search = Search { chair: &chair, items: for_choice, most_f1_loss: args.max_f1_loss };
+    let search = Search { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
     let chosen = search.choose(&arms, |items, arms| collect(&local, &mut run, items, arms))?;
 
     let random = chosen.as_ref().and_then(|arm| local.with_random_directions(arm));
@@ -93,7 +94,8 @@ pub fn run(args: Args) -> Result<()> {
         Vec::from_iter([Some(Arm::unsteered()), chosen.clone(), random].into_iter().flatten());
     tracing::info!("reporting on the other {} photos", for_report.len());
     let answers = collect(&local, &mut run, for_report, &finalists)?;
-    let report = Report::new(&chair, for_report, &answers, run.settings());
+    let scorer = truth.scorer(for_report, &answers);
+    let report = Report::new(&*scorer, for_report, &answers, run.settings());
     report.write(&args.out)?;
 
     let (tried, rows) =
@@ -119,6 +121,10 @@ pub fn run(args: Args) -> Result<()> {
                 format!("Nothing beat the controls: of {tried}, {why}."),
             )
         }
+    };
+    let outcome = match truth {
+        Truth::Labels(_) => outcome,
+        Truth::Model => outcome + " The scores are model-judged.",
     };
     let mut directions =
         Directions { strengths: shift.strengths, ..shift.directions_in_layers().into_owned() };

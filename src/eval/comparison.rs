@@ -116,7 +116,7 @@ impl Comparison {
         };
         let baseline = benchmark.as_chair().map(|chair| (chair, captions(chair, &arms[0])));
         // Marks alone leave the answers as they were, so there is nothing to compare.
-        let only_marks = |arm: &Answers| arm.marks.is_some() && arm.texts == arms[0].texts;
+        let only_marks = |arm: &Answers| arm.is_marking && arm.texts == arms[0].texts;
         for arm in arms[1..].iter().filter(|arm| !is_random(arm) && !only_marks(arm)) {
             let (own, random) =
                 (row(arm), arms.iter().find(|other| other.arm == random_twin(&arm.arm)));

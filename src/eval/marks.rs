@@ -61,7 +61,8 @@ impl Marks {
     /// `None` if the arm does not mark.
     pub fn new(chair: &Chair, items: &[Item], answers: &Answers) -> Option<Self> {
         let mut samples = Vec::new();
-        for ((item, text), marks) in items.iter().zip(&answers.texts).zip(answers.marks.as_ref()?) {
+        let marks = answers.verifications.as_ref().filter(|_| answers.is_marking)?;
+        for ((item, text), marks) in items.iter().zip(&answers.texts).zip(marks) {
             for (is_invented, spans) in chair.objects(item, text) {
                 let is_own =
                     |mark: &&Checked| spans.iter().any(|span| overlap(span, &mark.bytes_in(text)));

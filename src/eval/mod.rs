@@ -51,8 +51,10 @@ pub struct Answers {
     /// Its directions, strengths, method and check, unless the answers were made elsewhere.
     pub steering: Option<Value>,
     pub texts: Vec<String>,
-    /// One for each text, if the arm marks its objects.
-    pub marks: Option<Vec<Verification>>,
+    /// One for each text, if they were checked.
+    pub verifications: Option<Vec<Verification>>,
+    /// Whether the arm itself asks for `mark`, so that its confidences are to be scored.
+    pub is_marking: bool,
 }
 
 /// One arm's answer to one item.

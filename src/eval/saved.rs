@@ -32,7 +32,8 @@ pub fn read(
         arm: arm.clone(),
         steering: None,
         texts: items.iter().map(|item| texts[&item.id].clone()).collect(),
-        marks: None,
+        verifications: None,
+        is_marking: false,
     };
     Ok(files.iter().zip(all).map(answers).collect())
 }

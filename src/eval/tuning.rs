@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::answering::Arm;
-use super::benchmarks::Chair;
+use super::benchmarks::{Chair, Truth};
 use super::{Answers, Comparison, Item};
 
 /// The first round's photos. Fewer would tell little even of an arm that loops.
@@ -13,7 +13,7 @@ const FIRST_ROUND: usize = 15;
 const MOST_LOOPING: f64 = 2.0;
 
 pub struct Search<'a> {
-    pub chair: &'a Chair,
+    pub truth: &'a Truth,
     pub items: &'a [Item],
     pub most_f1_loss: f64,
 }
@@ -37,7 +37,9 @@ impl Search<'_> {
         for halvings in (0..=(self.items.len() / FIRST_ROUND).max(1).ilog2()).rev() {
             let items = &self.items[..self.items.len() >> halvings];
             tracing::info!("trying {} arms on {} photos", alive.len() - 1, items.len());
-            let comparison = Comparison::new(self.chair, items, &answer(items, &alive)?, 0);
+            let answers = answer(items, &alive)?;
+            let comparison =
+                Comparison::new(&*self.truth.scorer(items, &answers), items, &answers, 0);
             standings = Vec::from_iter(alive.drain(1..).map(|arm| self.standing(arm, &comparison)));
             // An early figure is noisy, so passing a limit counts against an arm without ending it.
             standings.sort_by(|a, b| (a.gap + a.excess).total_cmp(&(b.gap + b.excess)));
@@ -104,8 +106,8 @@ mod tests {
                 .map(|&name| Arm { name: name.into(), ..Arm::unsteered() }),
         );
         let mut asked = std::collections::HashSet::new();
-        let chosen =
-            Search { chair: &chair, items: &items, most_f1_loss }.choose(&arms, |items, arms| {
+        let chosen = Search { truth: &Truth::Labels(chair.into()), items: &items, most_f1_loss }
+            .choose(&arms, |items, arms| {
                 asked.extend(
                     items
                         .iter()
@@ -117,7 +119,8 @@ mod tests {
                         arm: arm.name.clone(),
                         steering: None,
                         texts: vec![arm.name.clone(); items.len()],
-                        marks: None,
+                        verifications: None,
+                        is_marking: false,
                     })
                     .collect())
             });

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::harness::{
     CASES, Server, assert_has, assert_refused, finish, fixture, pti, tokens_of, with,
 };
-use crate::scoring::Desk;
+use crate::scoring::{Desk, assert_scores};
 
 const PICTURES: [&str; 6] = ["wide", "other", "tall", "one", "two", "three"];
 const CHAIR: &str = "chair --instances instances.json --detail low --max-tokens 40";
@@ -208,6 +208,67 @@ fn marks_are_scored_and_calibrated_against_the_labels() {
         &desk.run(&format!("eval {eval} --calibration fit.json --out run"), 1),
         "the arm `marked` was",
     );
+}
+
+#[test]
+fn a_bare_folder_is_scored_by_the_models_own_judgement() {
+    let desk = desk();
+    for name in ["a.png", "more/b.PNG"] {
+        desk.write(&format!("photos/{name}"), std::fs::read(desk.path("0.png")).unwrap());
+    }
+    let bare = r#"chair --images photos --detail low --max-tokens 9 --arm a={"value":3}"#;
+    let local = format!("{bare} {MODEL}");
+    assert_eq!(desk.eval(&local)["benchmark"], "Model-judged CHAIR");
+    assert!(desk.read("run/answers.jsonl").lines().all(|line| line.contains("verification")));
+    let server =
+        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
+    desk.run(&format!("eval {bare} --url {} --out there", server.url("")), 0);
+    assert!(desk.read("there/answers.jsonl").lines().all(|line| line.contains("verification")));
+
+    // The tiny model names no object, so its saved answers are replaced.
+    let replace = |line: &str| {
+        let mut entry: Value = line.parse().unwrap();
+        let named = match (entry["arm"].as_str().unwrap(), entry["id"].as_str().unwrap()) {
+            ("unsteered", "a.png") => [("Dogs", 0.9), ("cats", 0.4)],
+            ("unsteered", _) => [("dog", 0.6), ("cup", 0.7)],
+            _ => [("dog", 0.9), ("hat", 0.5)],
+        };
+        let mark = |at: usize| {
+            let (text, confidence) = named[at];
+            let start = 2 + at * (text.len() + 1);
+            json!({"text": text, "start": start, "end": start + text.len(), "confidence": confidence, "supported": false})
+        };
+        entry["answer"] = json!(format!("🐕 {} {}", named[0].0, named[1].0));
+        entry["verification"] = json!({"objects": [mark(0), mark(1)], "removed": []});
+        entry
+    };
+    desk.lines("run/answers.jsonl", desk.read("run/answers.jsonl").lines().map(replace));
+    // The truths are dog and hat, and dog, cup and hat.
+    let report = desk.eval(&local);
+    assert_scores(&report, 0, &[("CHAIR_S", 50.0), ("CHAIR_I", 25.0), ("Recall", 60.0)]);
+    assert_scores(&report, 1, &[("CHAIR_S", 0.0), ("Recall", 80.0), ("Length", 3.0)]);
+    assert_has(&desk.read("run/report.html"), "<u>Dogs</u> <mark>cats</mark>");
+
+    for (command, code, cause) in [
+        (format!(r#"eval {local} --arm {{"verify":true}}"#), 1, "cannot be an arm too"),
+        ("eval chair --images photos --answers saved".into(), 1, "needs --instances or --labels"),
+        ("eval chair --images 0.png".into(), 1, "is not a folder"),
+        ("tune --images photos --calibrate --save fit.json".into(), 2, "--instances"),
+        ("extract --images photos".into(), 2, "--instances"),
+    ] {
+        assert_has(&desk.run(&format!("{command} --out other"), code), cause);
+    }
+}
+
+#[test]
+fn a_bare_folder_can_be_tuned_on() {
+    let desk = desk();
+    for index in 0..40 {
+        desk.write(&format!("photos/{index}.png"), std::fs::read(desk.path("3.png")).unwrap());
+    }
+    let tune =
+        format!("tune --images photos --detail low --max-tokens 1 {MODEL} --keys 0 --values 1");
+    assert_has(&desk.run(&format!("{tune} --out run"), 0), "The scores are model-judged.");
 }
 
 #[test]

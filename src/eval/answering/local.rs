@@ -71,7 +71,7 @@ impl Local {
         Ok(Options {
             shift: arm.shift.clone(),
             decoding: arm.extras.decoding.clone(),
-            verify: arm.extras.verify.clone(),
+            verify: self.asking.verify(arm),
             beams: beams.or(own_beams).map(|count| Beams { count, length_penalty: 1.0 }),
             sampling: Sampling { temperature, top_p, seed, ..Sampling::PLAIN },
             ..Options::GREEDY

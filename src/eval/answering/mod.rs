@@ -12,6 +12,7 @@ use super::{Answers, Item, Reply, Run};
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
 use crate::prompt::Detail;
+use crate::verify::Verify;
 pub use arm::{Arm, ArmSpec, Extras};
 pub use client::Client;
 pub use local::Local;
@@ -23,6 +24,9 @@ pub struct Asking {
     pub detail: Detail,
     pub max_tokens: usize,
     pub decoding: Decoding,
+    /// Whether every answer is checked, in place of labels. The benchmark's name records it.
+    #[serde(skip)]
+    pub is_model_judged: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -34,6 +38,10 @@ pub enum Decoding {
 }
 
 impl Asking {
+    fn verify(&self, arm: &Arm) -> Option<Verify> {
+        arm.extras.verify.clone().or(self.is_model_judged.then(Verify::default))
+    }
+
     /// The same for every arm, so that they differ by steering alone.
     fn seed(&self, item: &Item) -> u64 {
         let seed = if let Decoding::Nucleus { seed, .. } = self.decoding { seed } else { 0 };
@@ -106,10 +114,13 @@ pub fn collect(
             items.iter().map(|item| run.answer(&arm.name, item)?.context("an answer is missing"));
         let replies = replies.collect::<Result<Vec<_>>>()?;
         let texts = replies.iter().map(|reply| reply.text.clone()).collect();
-        let verifications: Option<_> =
-            replies.into_iter().map(|reply| reply.verification).collect();
-        let marks = verifications.filter(|_| arm.extras.marks());
-        Ok(Answers { arm: arm.name.clone(), steering: arm.steering(), texts, marks })
+        Ok(Answers {
+            arm: arm.name.clone(),
+            steering: arm.steering(),
+            texts,
+            verifications: replies.into_iter().map(|reply| reply.verification).collect(),
+            is_marking: arm.extras.marks(),
+        })
     };
     arms.iter().map(answers).collect()
 }

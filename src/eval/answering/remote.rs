@@ -41,7 +41,7 @@ impl Remote {
     }
 
     fn request(&self, item: &Item) -> Result<Value> {
-        let (bytes, Asking { detail, max_tokens, decoding }) =
+        let (bytes, Asking { detail, max_tokens, decoding, .. }) =
             (std::fs::read(&item.photo)?, self.asking);
         let url = format!(
             "data:{};base64,{}",
@@ -153,6 +153,10 @@ impl Answerer for Remote {
                 pti.as_object_mut().and_then(|own| own.shift_remove(&field));
                 request[field] = value;
             }
+            let verify = self.asking.verify(arm);
+            if let Some(verify) = &verify {
+                request["verify"] = json!(verify);
+            }
             if arm.extras.decoding.is_some() {
                 request["seed"] = self.asking.seed(item).into();
             }
@@ -163,7 +167,7 @@ impl Answerer for Remote {
             let verification: Option<_> =
                 serde_json::from_value(response["choices"][0]["verification"].take())?;
             ensure!(
-                arm.extras.verify.is_none() || verification.is_some(),
+                verify.is_none() || verification.is_some(),
                 "the server does not say that it checked the answer"
             );
             save(arm, Reply { text, verification })

@@ -1,17 +1,71 @@
-//! CHAIR: how often a caption names an object that the photo's labels do not have.
+//! CHAIR: how often a caption names an object that is not in its photo.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::judged::Judged;
+use super::mentions::Mention;
 use super::{Benchmark, Reader, Scores, harmonic_mean, named, percent, words};
-use crate::eval::Item;
+use crate::eval::{Answers, Item};
 use crate::labels::{Labels, Photo};
 
+/// Who says what is in each photo.
+pub enum Truth {
+    Labels(Arc<Chair>),
+    /// By checking every answer, with no shift.
+    Model,
+}
+
+impl Truth {
+    pub fn benchmark_name(&self) -> &'static str {
+        match self {
+            Self::Labels(_) => LABELLED_NAME,
+            Self::Model => JUDGED_NAME,
+        }
+    }
+
+    pub fn scorer(&self, items: &[Item], arms: &[Answers]) -> Arc<Chair> {
+        match self {
+            Self::Labels(chair) => chair.clone(),
+            Self::Model => {
+                let (judged, truths) = Judged::new(items, arms);
+                Arc::new(Chair { source: Source::Checks(judged), truths })
+            }
+        }
+    }
+}
+
+const LABELLED_NAME: &str = "CHAIR";
+const JUDGED_NAME: &str = "Model-judged CHAIR";
+
 pub struct Chair {
-    reader: Reader,
+    source: Source,
     truths: Vec<BTreeSet<usize>>,
+}
+
+/// What finds the objects that a caption names.
+enum Source {
+    Words(Reader),
+    Checks(Judged),
+}
+
+impl Source {
+    fn read(&self, text: &str) -> (Vec<Mention>, usize) {
+        match self {
+            Self::Words(reader) => reader.read(text),
+            Self::Checks(judged) => judged.read(text),
+        }
+    }
+
+    fn name(&self, object: usize) -> &str {
+        match self {
+            Self::Words(reader) => &reader.objects.names[object],
+            Self::Checks(judged) => &judged.names[object],
+        }
+    }
 }
 
 /// A caption, read once so that it can be scored at any length.
@@ -51,12 +105,17 @@ impl Chair {
         let truths = labels.photos.iter().map(truth).collect::<Result<_>>()?;
         let item =
             |(index, photo): (_, &Photo)| Item::new(&photo.id, photo.path.clone(), question, index);
-        Ok((Self { reader, truths }, labels.photos.iter().enumerate().map(item).collect()))
+        let items = labels.photos.iter().enumerate().map(item).collect();
+        Ok((Self { source: Source::Words(reader), truths }, items))
+    }
+
+    pub fn is_model_judged(&self) -> bool {
+        matches!(self.source, Source::Checks(_))
     }
 
     pub fn caption(&self, item: &Item, text: &str) -> Caption {
         let ((mentions, length), truth, mut seen) =
-            (self.reader.read(text), &self.truths[item.truth], BTreeSet::new());
+            (self.source.read(text), &self.truths[item.truth], BTreeSet::new());
         Caption {
             length,
             objects_present: truth.len(),
@@ -72,7 +131,7 @@ impl Chair {
     /// Each object that a text names, with whether it is invented and where it is mentioned.
     pub fn objects(&self, item: &Item, text: &str) -> Vec<(bool, Vec<Range<usize>>)> {
         let mut spans = BTreeMap::<usize, Vec<_>>::new();
-        for mention in self.reader.read(text).0 {
+        for mention in self.source.read(text).0 {
             spans.entry(mention.object).or_default().push(mention.span);
         }
         let truth = &self.truths[item.truth];
@@ -133,7 +192,7 @@ impl Caption {
 
 impl Benchmark for Chair {
     fn name(&self) -> &'static str {
-        "CHAIR"
+        if self.is_model_judged() { JUDGED_NAME } else { LABELLED_NAME }
     }
 
     /// A photo has one question.
@@ -172,14 +231,12 @@ impl Benchmark for Chair {
     }
 
     fn truth(&self, item: &Item) -> String {
-        Vec::from_iter(
-            self.truths[item.truth].iter().map(|&object| &*self.reader.objects.names[object]),
-        )
-        .join(", ")
+        Vec::from_iter(self.truths[item.truth].iter().map(|&object| self.source.name(object)))
+            .join(", ")
     }
 
     fn marks(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
-        let mentions = self.reader.read(answer).0.into_iter();
+        let mentions = self.source.read(answer).0.into_iter();
         mentions.map(|own| (own.span, !self.truths[item.truth].contains(&own.object))).collect()
     }
 

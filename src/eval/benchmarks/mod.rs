@@ -3,6 +3,7 @@
 
 mod amber;
 mod chair;
+mod judged;
 mod mentions;
 mod mme;
 mod mmhal;
@@ -15,7 +16,7 @@ use serde::Deserialize;
 
 use super::Item;
 pub use amber::Amber;
-pub use chair::{Caption, Chair};
+pub use chair::{Caption, Chair, Truth};
 pub use mentions::Reader;
 pub use mme::Mme;
 pub use mmhal::{Judge, Mmhal};

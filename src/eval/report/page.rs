@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::plot::plot;
 use super::{Report, figure};
+use crate::eval::benchmarks::Chair;
 use crate::eval::by_photo;
 use crate::prompt::decode_picture;
 
@@ -34,6 +35,7 @@ impl Report<'_> {
         let context = json!({
             "report": self.json(),
             "marks": Value::from_iter(self.marks.iter().map(ToString::to_string)),
+            "is_model_judged": self.benchmark.as_chair().is_some_and(Chair::is_model_judged),
             "table": table,
             "legend": Value::from_iter(self.legend()),
             "plot": self.benchmark.axes().and_then(|axes| plot(&self.comparison, axes)),
