@@ -175,12 +175,13 @@ impl Args {
             Some(Shift { name, directions, strengths, .. })
                 if strengths == Strengths::default() =>
             {
-                let why = directions
-                    .provenance
-                    .get(TUNING)
-                    .map_or("They have not been tuned: see `pti tune`.", String::as_str);
+                let tuning = directions.provenance.get(TUNING);
+                let why = tuning.map_or("They have not been tuned.", String::as_str);
                 tracing::info!(
-                    "not steering unless a request sets strengths, since those stored with {name} are zero. {}",
+                    "answers are the plain model's unless a request sets strengths, since those \
+                     stored with {name} are zero. {} To search for strengths that help on your \
+                     photos, run `pti tune --images DIR --save FILE --out DIR`. To have answers \
+                     checked now, send \"verify\": \"rewrite\"",
                     why.escape_debug()
                 )
             }
