@@ -127,7 +127,7 @@ pub fn run(args: Args) -> Result<()> {
         Truth::Model => outcome + " The scores are model-judged.",
     };
     let mut directions =
-        Directions { strengths: shift.strengths, ..shift.directions_in_layers().into_owned() };
+        Directions { strengths: shift.strengths, ..Directions::clone(&shift.directions) };
     let scores = report.figures();
     let mut chosen_on = BTreeSet::from_iter(shift.directions.photos(TUNING_PHOTOS));
     chosen_on.extend(for_choice.iter().map(|item| &*item.digest));

@@ -170,7 +170,8 @@ impl Job {
         let tokens = (choices + 1) * self.given_tokens() * size_of::<u32>();
         // Each rewritten choice keeps its own request, and gives the engine a copy.
         let requests = if self.options.rewrites() { 2 * choices } else { 1 };
-        pixels + tokens + requests * size_of_val(&*sampling.logit_bias)
+        let directions = self.options.shift.as_ref().map_or(0, Shift::bytes);
+        pixels + tokens + directions + requests * size_of_val(&*sampling.logit_bias)
     }
 
     /// `stopping` must keep within [`Job::room`].

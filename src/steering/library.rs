@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::directions::FINGERPRINT;
-use super::{Directions, Settings, Shift};
+use super::{Directions, Layers, Settings, Shift};
 use crate::model::Identity;
 
 macro_rules! built_in {
@@ -157,12 +157,17 @@ impl Library {
                 .and_then(|name| self.presets.get(name).and_then(Option::as_ref).or(file(name)))
                 .unwrap_or(default),
         };
-        let count = base.directions.shape.layers;
-        let layers = settings.layers.or(base.layers);
-        if layers.is_some_and(|layers| !layers.fit(count)) {
-            return Err(SteeringError::Layers { last: count - 1 });
+        let mut shift = base.at(settings.over(base.strengths));
+        if let Some(Layers(first, last)) = settings.layers {
+            // Not the base's own, since a preset's may be zero in these layers.
+            let whole = &file(&base.name).expect("a preset has a file's name").directions;
+            if first > last || last >= whole.shape.layers {
+                return Err(SteeringError::Layers { last: whole.shape.layers - 1 });
+            }
+            shift.layers = settings.layers;
+            shift.directions = whole.only_layers(&(first..=last)).into();
         }
-        Ok(Shift { strengths: settings.over(base.strengths), layers, ..base.clone() })
+        Ok(shift)
     }
 }
 

@@ -5,7 +5,6 @@ pub mod extract;
 mod import;
 mod library;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -45,13 +44,6 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(expecting = "the first and the last layer, such as [8, 23]")]
 pub struct Layers(usize, usize);
-
-impl Layers {
-    fn fit(self, count: usize) -> bool {
-        let Self(first, last) = self;
-        first <= last && last < count
-    }
-}
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(try_from = "f64")]
@@ -112,6 +104,7 @@ pub struct Shift {
     pub strengths: Strengths,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layers: Option<Layers>,
+    /// Zero outside its layers.
     #[serde(skip)]
     pub directions: Arc<Directions>,
 }
@@ -146,12 +139,10 @@ impl Shift {
         self.strengths != Strengths::default()
     }
 
-    /// Zero outside its layers. They are made when needed, so that a waiting request holds no copy.
-    pub fn directions_in_layers(&self) -> Cow<'_, Directions> {
-        match self.layers {
-            Some(Layers(first, last)) => Cow::Owned(self.directions.only_layers(&(first..=last))),
-            None => Cow::Borrowed(&self.directions),
-        }
+    /// What it may hold besides the loaded files.
+    pub fn bytes(&self) -> usize {
+        let vectors = self.directions.vectors.iter().filter(|_| self.layers.is_some());
+        vectors.map(|vector| size_of_val(&**vector)).sum()
     }
 
     /// Shifts the last position of the stem, and then every image position.
@@ -163,8 +154,7 @@ impl Shift {
     ) -> candle_core::Result<()> {
         let text = [slot(blocks, prompt.stem_len() - 1)];
         let image: Vec<u32> = prompt.image_positions().map(|at| slot(blocks, at)).collect();
-        let directions = self.directions_in_layers();
-        let [image_key, image_value, text_key, text_value] = &directions.vectors;
+        let [image_key, image_value, text_key, text_value] = &self.directions.vectors;
         let strengths = self.strengths;
         let turns = [
             (Part::Key, &text[..], text_key, strengths.text_key),

@@ -28,7 +28,7 @@ impl Local {
     fn arm(&self, name: String, shift: Option<Shift>, extras: Extras) -> Arm {
         let mut steering = shift.as_ref().map_or(
             json!({}),
-            |shift| json!({"directions": shift.directions_in_layers().digest(), "strengths": shift.strengths}),
+            |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
         );
         if let Some(Spec::Vti(_)) = extras.decoding {
             steering["vti_directions"] = self.vti_digest.clone().into();
@@ -95,7 +95,7 @@ impl Answerer for Local {
 
     fn with_random_directions(&self, steered: &Arm) -> Option<Arm> {
         let shift = steered.shift.as_ref()?;
-        let directions = Arc::new(shift.directions_in_layers().randomized(0));
+        let directions = Arc::new(shift.directions.randomized(0));
         let random = Shift { name: Library::RANDOM.into(), directions, ..shift.clone() };
         Some(self.arm(random_twin(&steered.name), Some(random), steered.extras.clone()))
     }
