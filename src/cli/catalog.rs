@@ -36,7 +36,8 @@ pub struct CatalogArgs {
 }
 
 pub struct Preset {
-    pub steering: Settings,
+    /// `None` turns the shift off.
+    pub steering: Option<Settings>,
     pub decoding: Option<Spec>,
     pub verify: Option<Verify>,
 }
@@ -56,7 +57,7 @@ impl CatalogArgs {
         }
         if catalog.library.aliases().all(|taken| taken != Verify::ALIAS) {
             let verify = Some(Verify::new(Action::Rewrite));
-            let preset = Preset { steering: Settings::default(), decoding: None, verify };
+            let preset = Preset { steering: Some(Settings::default()), decoding: None, verify };
             add_preset(&mut catalog, Verify::ALIAS, &preset)?;
         }
         Ok(catalog)
@@ -74,7 +75,7 @@ impl CatalogArgs {
 
 fn add_preset(catalog: &mut Catalog, name: &str, preset: &Preset) -> Result<()> {
     let Catalog { library, methods, checks } = catalog;
-    library.add_preset(name, &preset.steering)?;
+    library.add_preset(name, preset.steering.as_ref())?;
     if let Some(spec) = &preset.decoding {
         methods.check(spec).with_context(|| format!("cannot use the preset `{name}`"))?;
         methods.presets.insert(name.into(), spec.clone());

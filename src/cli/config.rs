@@ -11,6 +11,7 @@ use toml::{Table, Value};
 use super::catalog::Preset;
 use super::{parser, serve};
 use crate::decoding::Spec;
+use crate::steering::Settings;
 use crate::verify::Verify;
 
 /// Reads the command line again, over the settings in the file.
@@ -44,9 +45,12 @@ fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
         let decoding = decoding.with_context(|| format!("presets.{name}.decoding"))?;
         let verify = Verify::parse(serde_json::to_value(keys.remove("verify"))?);
         let verify = verify.with_context(|| format!("presets.{name}.verify"))?;
-        let steering = serde_path_to_error::deserialize(keys).map_err(|error| {
+        let pti = keys.remove("pti").map(serde_json::to_value).transpose()?;
+        let settings: Settings = serde_path_to_error::deserialize(keys).map_err(|error| {
             anyhow!("presets.{name}.{}: {}", error.path(), error.inner().message())
         })?;
+        let steering =
+            settings.unless_turned_off(pti).with_context(|| format!("presets.{name}"))?;
         Ok((name, Preset { steering, decoding, verify }))
     };
     let tables: BTreeMap<String, Table> =

@@ -25,7 +25,7 @@ pub const EXTRACT: &str = "Examples:
 pub const EVAL: &str = r#"Examples:
   pti eval chair --images photos --arm '{"value": 0.3}' --out run
   pti eval chair --images photos --instances instances.json --arm '{"value": 0.3}' --out run
-  pti eval chair --images photos --instances instances.json --arm '{"verify": "rewrite"}' --out run
+  pti eval chair --images photos --instances instances.json --arm '{"pti": false, "verify": "rewrite"}' --out run
   pti eval pope --images photos --questions coco_pope_random.json --url http://127.0.0.1:8000 --out run
   pti eval chair --instances instances.json --answers captions.jsonl --out run"#;
 

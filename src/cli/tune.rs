@@ -205,7 +205,8 @@ impl Args {
     }
 
     fn save(&self) -> Result<&PathBuf> {
-        let keeps_vectors = self.trial.arm.iter().all(|arm| arm.settings.layers.is_none());
+        let keeps_vectors =
+            self.trial.arm.iter().flat_map(|arm| &arm.settings).all(|own| own.layers.is_none());
         let path = match (&self.save, &self.trial.catalog.directions[..]) {
             (Some(path), _) => path,
             (None, [only]) if only.is_file() && keeps_vectors => only,

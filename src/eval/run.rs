@@ -17,6 +17,9 @@ const FORMAT_VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u32,
+    /// Whether an arm with only a method or a check gets the stored strengths, as a request does.
+    #[serde(default)]
+    shifts_as_requests: bool,
     settings: Map<String, Value>,
     arms: Map<String, Value>,
 }
@@ -45,7 +48,12 @@ impl Run {
         let (journal, entries) = Journal::open::<Entry>(&folder.join("answers.jsonl"))?;
         let (path, mut manifest) = (
             folder.join("run.json"),
-            Manifest { format_version: FORMAT_VERSION, settings, arms: Map::new() },
+            Manifest {
+                format_version: FORMAT_VERSION,
+                shifts_as_requests: true,
+                settings,
+                arms: Map::new(),
+            },
         );
         if !entries.is_empty() {
             let old: Manifest = files::read_json(&path)?;
@@ -61,6 +69,7 @@ impl Run {
                 check_same(folder, name, old, new)?;
             }
             manifest.arms = old.arms;
+            manifest.shifts_as_requests = old.shifts_as_requests;
         }
         let entries =
             entries.into_iter().map(|entry| ((entry.arm.clone(), entry.id.clone()), entry));
@@ -81,8 +90,8 @@ impl Run {
         files::write(&self.folder.join("run.json"), &serde_json::to_vec_pretty(&self.manifest)?)
     }
 
-    pub fn definition(&self, arm: &str) -> Option<&Value> {
-        self.manifest.arms.get(arm)
+    pub fn shifts_as_requests(&self) -> bool {
+        self.manifest.shifts_as_requests
     }
 
     pub fn settings(&self) -> &Map<String, Value> {

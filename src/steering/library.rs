@@ -21,7 +21,7 @@ pub const BUILT_IN: [(&str, &[u8]); 2] = built_in!("smolvlm-500m", "smolvlm-256m
 pub struct Library {
     /// Each at its stored strengths. The first is the default.
     files: Vec<Shift>,
-    /// With no files, a preset that sets nothing is only a name.
+    /// `None` for one that shifts nothing.
     presets: BTreeMap<String, Option<Shift>>,
 }
 
@@ -108,7 +108,7 @@ impl Library {
         self.files.push(Shift::stored(name.into(), directions));
     }
 
-    pub fn add_preset(&mut self, name: &str, settings: &Settings) -> Result<()> {
+    pub fn add_preset(&mut self, name: &str, settings: Option<&Settings>) -> Result<()> {
         ensure!(
             self.aliases().all(|taken| taken != name),
             "the preset `{name}` needs another name, because that is taken"
@@ -136,12 +136,21 @@ impl Library {
         self.files.first().cloned()
     }
 
+    /// Whether a request for this alias is unshifted, unless its `pti` says otherwise.
+    pub fn is_off(&self, alias: &str) -> bool {
+        alias == Self::OFF || self.presets.get(alias).is_some_and(Option::is_none)
+    }
+
     /// For a preset or an arm. One that sets nothing needs no directions, like a request with no `pti`.
-    pub fn shift_if_any(&self, settings: &Settings) -> Result<Option<Shift>, SteeringError> {
-        if *settings == Settings::default() {
-            return Ok(self.default_shift());
+    pub fn shift_if_any(
+        &self,
+        settings: Option<&Settings>,
+    ) -> Result<Option<Shift>, SteeringError> {
+        match settings {
+            None => Ok(None),
+            Some(settings) if *settings == Settings::default() => Ok(self.default_shift()),
+            Some(settings) => self.shift(None, settings).map(Some),
         }
-        self.shift(None, settings).map(Some)
     }
 
     /// Applies `settings` over the file that they name, or else over what `alias` stands for.

@@ -8,6 +8,7 @@ mod library;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::kernels::{BlockId, CacheShape, KvCache, Part, Turn, slot};
 use crate::prompt::Prompt;
@@ -63,6 +64,15 @@ impl TryFrom<f64> for Strength {
 }
 
 impl Settings {
+    /// For a preset or an arm, which may have `"pti": false` in place of these keys.
+    pub fn unless_turned_off(self, pti: Option<Value>) -> anyhow::Result<Option<Self>> {
+        match pti {
+            None => Ok(Some(self)),
+            Some(Value::Bool(false)) if self == Self::default() => Ok(None),
+            Some(_) => anyhow::bail!("`pti` can only be false, and then goes with no strengths"),
+        }
+    }
+
     pub fn over(&self, base: Strengths) -> Strengths {
         let pick = |own: Option<Strength>, both, base| own.or(both).map_or(base, |set| set.0);
         Strengths {

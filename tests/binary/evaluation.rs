@@ -124,25 +124,31 @@ fn a_method_is_an_arm_here_and_on_a_server() {
 }
 
 #[test]
-fn a_method_alone_is_shifted_as_in_a_request_unless_its_run_had_it_unshifted() {
+fn a_method_alone_is_shifted_unless_pti_is_false() {
     let desk = desk();
-    let server =
-        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
-    for (folder, source) in [("here", MODEL.into()), ("there", format!("--url {}", server.url("")))]
-    {
-        let eval = |arms: &str| {
-            let printed = desk.run(&format!("eval {CHAIR} {source} {arms} --out {folder}"), 0);
-            let manifest: Value = desk.read(&format!("{folder}/run.json")).parse().unwrap();
-            (printed, manifest["arms"].clone())
-        };
-        let pai = r#""decoding":{"pai":{}}"#;
-        let (_, arms) = eval(&format!(r#"--arm old={{"pti":false,{pai}}} --arm new={{{pai}}}"#));
-        assert!(arms["old"]["directions"].is_null() && arms["new"]["directions"].is_string());
-        assert_has(&eval(&format!("--arm old={{{pai}}}")).0, "and 0 remain");
+    desk.write(
+        "pti.toml",
+        "[presets]\non.decoding.pai = {}\nalone = { pti = false, decoding.pai = {} }",
+    );
+    let mut serve = pti(&format!("serve {MODEL} --config pti.toml --port 0"));
+    let server = Server::start(serve.current_dir(desk.path(""))).unwrap();
+    let url = format!("--url {}", server.url(""));
+    let arms =
+        r#"--arm on={"decoding":{"pai":{}}} --arm alone={"pti":false,"decoding":{"pai":{}}}"#;
+    for (folder, source) in [("here", MODEL), ("there", &url)] {
+        desk.run(&format!("eval {CHAIR} {source} {arms} --out {folder}"), 0);
+        let arms = &desk.read(&format!("{folder}/run.json")).parse::<Value>().unwrap()["arms"];
+        assert!(arms["alone"]["directions"].is_null() && arms["on"]["directions"].is_string());
     }
     let mut here = answers(&desk, "here");
-    here.retain(|[arm, _], _| arm != "new/random");
+    here.retain(|[arm, _], _| arm != "on/random");
     assert_eq!(here, answers(&desk, "there"));
+
+    let applied = |model: &str| {
+        let request = with(&CASES["low"].request(), json!({"model": model, "pti": null}));
+        server.chat(&request)["pti"]["directions"].clone()
+    };
+    assert_eq!([applied("tiny:on"), applied("tiny:alone")], [json!("first"), Value::Null]);
 }
 
 #[test]
@@ -335,6 +341,10 @@ fn a_version_1_run_opens_whole() {
         &desk.run(&format!("eval {CHAIR} {MODEL} --samples 1 --out run"), 0),
         "3 answers are saved, and 0 remain",
     );
+    let arms = r#"--arm pai={"decoding":{"pai":{}}} --arm late={"value":3,"layers":[1,1]}"#;
+    let printed = desk.run(&format!("eval {CHAIR} {MODEL} {arms} --samples 1 --out run"), 0);
+    assert_has(&printed, "`pai` is not shifted");
+    assert_has(&printed, "4 answers are saved, and 0 remain");
 }
 
 #[test]

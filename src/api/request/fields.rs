@@ -170,7 +170,8 @@ impl Fields {
     /// `alias` is what follows the colon of the model's name. The `pti` field overrides it.
     pub fn shift(&self, alias: Option<&str>, library: &Library) -> Result<Option<Shift>, ApiError> {
         let settings: Settings = match (&self.pti, alias) {
-            (Value::Bool(false), _) | (Value::Null, Some(Library::OFF)) => return Ok(None),
+            (Value::Bool(false), _) => return Ok(None),
+            (Value::Null, Some(alias)) if library.is_off(alias) => return Ok(None),
             (Value::Null, _) if library.default_shift().is_none() => return Ok(None),
             (Value::Null | Value::Bool(true), _) => Settings::default(),
             (Value::Object(_), _) => parse(self.pti.clone(), "pti")?,

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -83,10 +83,9 @@ impl Arm {
 pub struct ArmSpec {
     pub name: String,
     pub fields: Map<String, Value>,
-    pub settings: Settings,
+    /// `None` turns the shift off.
+    pub settings: Option<Settings>,
     pub extras: Extras,
-    /// As a request's `"pti": false`.
-    pub is_unshifted: bool,
 }
 
 impl ArmSpec {
@@ -95,18 +94,19 @@ impl ArmSpec {
         Self {
             name: "steered".into(),
             fields: Map::new(),
-            settings: Settings::default(),
+            settings: Some(Settings::default()),
             extras: Extras::default(),
-            is_unshifted: false,
         }
     }
 
-    /// Earlier releases never shifted an arm that had only extras. A run that has one goes on so.
+    /// Earlier releases never shifted an arm that had only extras. A run that they began goes on so.
     pub fn as_it_is_in(&self, run: &Run) -> Self {
-        let was_unshifted = |definition: &Value| definition.get("directions").is_none();
-        let stays_unshifted =
-            self.fields.is_empty() && run.definition(&self.name).is_some_and(was_unshifted);
-        Self { is_unshifted: self.is_unshifted || stays_unshifted, ..self.clone() }
+        let has_only_extras = self.fields.is_empty() && !self.extras.is_empty();
+        if has_only_extras && !run.shifts_as_requests() && self.settings.is_some() {
+            tracing::info!("`{}` is not shifted, as in the release that began this run", self.name);
+            return Self { settings: None, ..self.clone() };
+        }
+        self.clone()
     }
 }
 
@@ -135,11 +135,12 @@ fn parse(text: &str) -> Result<ArmSpec> {
         Spec::parse(fields.remove("decoding").unwrap_or_default()).context("decoding")?;
     let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
     let extras = Extras { decoding, verify };
-    let is_unshifted = match fields.remove("pti") {
-        None => false,
-        Some(Value::Bool(false)) if fields.is_empty() => true,
-        Some(_) => bail!("`pti` can only be false, and then goes with no strengths"),
-    };
-    let settings = serde_path_to_error::deserialize(fields.clone())?;
-    Ok(ArmSpec { name, fields, settings, extras, is_unshifted })
+    let pti = fields.remove("pti");
+    let settings: Settings = serde_path_to_error::deserialize(fields.clone())?;
+    let settings = settings.unless_turned_off(pti)?;
+    ensure!(
+        settings.is_some() || !extras.is_empty(),
+        "that is the unsteered arm, which always runs"
+    );
+    Ok(ArmSpec { name, fields, settings, extras })
 }

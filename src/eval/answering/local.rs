@@ -44,8 +44,8 @@ impl Local {
             .decoding
             .iter()
             .try_for_each(|decoding| self.catalog.methods.check(decoding))?;
-        let shift = self.catalog.library.shift_if_any(&spec.settings)?;
-        let shift = shift.filter(|shift| shift.has_effect() && !spec.is_unshifted);
+        let shift = self.catalog.library.shift_if_any(spec.settings.as_ref())?;
+        let shift = shift.filter(Shift::has_effect);
         ensure!(
             shift.is_some() || !spec.extras.is_empty(),
             "it does nothing, since it has no directions or its strengths are all zero"

@@ -1,6 +1,6 @@
 //! Answers from a server. Any can be measured, and one of ours can be steered too.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use serde_json::{Value, json};
 
@@ -92,11 +92,12 @@ impl Answerer for Remote {
                 spec.extras.is_empty() || self.can_steer,
                 "only a pti server is known to take `decoding` or `verify`"
             );
-            let definition = match spec.fields.is_empty() && !spec.extras.is_empty() {
-                true if spec.is_unshifted => json!({}),
-                true => self.default_shift(sample)?.unwrap_or(json!({})),
-                false if spec.is_unshifted => bail!("the arm `{}` does nothing", spec.name),
-                false => self.applied(spec.fields.clone().into(), sample)?,
+            let definition = if spec.settings.is_none() {
+                json!({})
+            } else if spec.fields.is_empty() && !spec.extras.is_empty() {
+                self.default_shift(sample)?.unwrap_or(json!({}))
+            } else {
+                self.applied(spec.fields.clone().into(), sample)?
             };
             ensure!(
                 definition.is_object(),
