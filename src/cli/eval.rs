@@ -258,10 +258,8 @@ impl Common {
             });
         }
 
-        let (mut items, asking) = (
-            self.trial.draw(&items, custom.photos),
-            self.trial.asking(custom.tokens, custom.is_model_judged)?,
-        );
+        let (mut items, spare) = self.trial.draw(&items, custom.photos);
+        let asking = self.trial.asking(custom.tokens, custom.is_model_judged)?;
         check_unique("arms", self.trial.arm.iter().map(|arm| &arm.name))?;
         check_photos(&mut items)?;
         trial::make_folder(&self.out)?;
@@ -292,8 +290,8 @@ impl Common {
         let mut run = Run::open(&self.out, settings)?;
         let specs = Vec::from_iter(self.trial.arm.iter().map(|spec| spec.as_it_is_in(&run)));
         let mut arms = answerer.arms(&specs, &items[0])?;
+        trial::replace_tuning_photos(&mut items, spare, &arms)?;
         trial::leave_out_made_from(&mut items, &arms, &*answerer)?;
-        trial::leave_out_tuned_on(&mut items, &arms)?;
         if custom.has_random_control {
             arms.extend(Vec::from_iter(
                 arms.iter().filter_map(|arm| answerer.with_random_directions(arm)),

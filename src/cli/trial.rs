@@ -18,7 +18,7 @@ use super::model::{ModelArgs, fraction};
 use crate::caption::find_photos;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
-use crate::eval::{Item, by_photo};
+use crate::eval::{Item, by_photo, check_photos};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
 use crate::steering::TUNING_PHOTOS;
@@ -145,12 +145,15 @@ impl TrialArgs {
         })
     }
 
-    /// The questions about some of the photos, in a random order. More samples keep the earlier ones.
-    pub fn draw(&self, items: &[Item], usual_photos: usize) -> Vec<Item> {
-        let mut photos = by_photo(items);
+    /// The questions about some of the photos, in a random order, and those about each of the rest.
+    /// More samples keep the earlier ones.
+    pub fn draw(&self, items: &[Item], usual_photos: usize) -> (Vec<Item>, Vec<Vec<Item>>) {
+        let questions = |photo: Vec<usize>| photo.into_iter().map(|at| items[at].clone()).collect();
+        let mut photos: Vec<Vec<Item>> = by_photo(items).into_iter().map(questions).collect();
         photos.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));
-        photos.truncate(self.samples.map_or(usual_photos, NonZeroUsize::get));
-        photos.concat().into_iter().map(|index| items[index].clone()).collect()
+        let wanted = self.samples.map_or(usual_photos, NonZeroUsize::get);
+        let spare = photos.split_off(wanted.min(photos.len()));
+        (photos.concat(), spare)
     }
 
     /// Loads the model. With it come the settings that a run records.
@@ -191,23 +194,49 @@ pub fn leave_out_made_from(
     arms: &[Arm],
     answerer: &dyn Answerer,
 ) -> Result<()> {
-    let photos = arms.iter().flat_map(|arm| answerer.photos_behind(arm));
-    leave_out(items, photos.collect(), "the directions were made from")
-}
-
-/// The best of many strengths looks better on those photos than it is.
-pub fn leave_out_tuned_on(items: &mut Vec<Item>, arms: &[Arm]) -> Result<()> {
-    let shifts = arms.iter().filter_map(|arm| arm.shift.as_ref());
-    let photos = shifts.flat_map(|shift| shift.directions.photos(TUNING_PHOTOS));
-    leave_out(items, photos.collect(), "the strengths were chosen on")
-}
-
-fn leave_out(items: &mut Vec<Item>, digests: HashSet<&str>, why: &str) -> Result<()> {
+    let digests: HashSet<_> = arms.iter().flat_map(|arm| answerer.photos_behind(arm)).collect();
     let before = items.len();
     items.retain(|item| !digests.contains(&*item.digest));
-    ensure!(!items.is_empty(), "{why} these photos. Score them on others");
+    ensure!(!items.is_empty(), "the directions were made from these photos. Score them on others");
     if items.len() < before {
-        tracing::warn!("leaving out {} questions about photos that {why}", before - items.len());
+        tracing::warn!(
+            "leaving out {} questions about photos that the directions were made from",
+            before - items.len()
+        );
     }
+    Ok(())
+}
+
+/// The digests of the photos that `pti tune` chose the arms' stored strengths on.
+pub fn tuning_photos(arms: &[Arm]) -> HashSet<&str> {
+    let shifts = arms.iter().filter_map(|arm| arm.shift.as_ref());
+    shifts.flat_map(|shift| shift.directions.photos(TUNING_PHOTOS)).collect()
+}
+
+/// The best of many strengths looks better on those photos than it is. `tune` draws as `eval` does,
+/// so they may be the whole draw, and `spare` photos take their places.
+pub fn replace_tuning_photos(
+    items: &mut Vec<Item>,
+    spare: Vec<Vec<Item>>,
+    arms: &[Arm],
+) -> Result<()> {
+    let digests = tuning_photos(arms);
+    let drawn = by_photo(items).len();
+    items.retain(|item| !digests.contains(&*item.digest));
+    let mut missing = drawn - by_photo(items).len();
+    if missing > 0 {
+        tracing::warn!("leaving out {missing} photos that the strengths were chosen on");
+    }
+    let mut spare = spare.into_iter();
+    while missing > 0
+        && let Some(mut questions) = spare.next()
+    {
+        check_photos(&mut questions)?;
+        if !digests.contains(&*questions[0].digest) {
+            items.extend(questions);
+            missing -= 1;
+        }
+    }
+    ensure!(!items.is_empty(), "the strengths were chosen on these photos. Score them on others");
     Ok(())
 }

@@ -68,7 +68,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let ((truth, items), specs, save) = (args.chair.read()?, args.specs()?, args.save()?);
-    let mut items = args.trial.draw(&items, ChairArgs::PHOTOS);
+    let (mut items, _) = args.trial.draw(&items, ChairArgs::PHOTOS);
     check_photos(&mut items)?;
     trial::make_folder(&args.out)?;
     let asking = args.trial.asking(512, matches!(truth, Truth::Model))?;
@@ -85,7 +85,7 @@ pub fn run(args: Args) -> Result<()> {
         items.len()
     );
 
-    let (for_choice, for_report) = items.split_at(items.len() / 2);
+    let (for_choice, for_report) = split(&mut items, &arms)?;
     let search = Search { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
     let chosen = search.choose(&arms, |items, arms| collect(&local, &mut run, items, arms))?;
 
@@ -143,6 +143,21 @@ pub fn run(args: Args) -> Result<()> {
         writeln!(out, "{report}")?;
     }
     Ok(writeln!(out, "{outcome}\n{} now stores {}.", save.display(), shift.strengths)?)
+}
+
+/// In halves, to choose on and to report on. Photos that an earlier search chose on go to the first.
+fn split<'a>(items: &'a mut [Item], arms: &[Arm]) -> Result<(&'a [Item], &'a [Item])> {
+    let earlier = trial::tuning_photos(arms);
+    let is_new = |item: &Item| !earlier.contains(&*item.digest);
+    items.sort_by_key(is_new);
+    let first_new = items.partition_point(|item| !is_new(item));
+    let (for_choice, for_report) = items.split_at(first_new.max(items.len() / 2));
+    ensure!(
+        for_report.len() >= FEWEST_PHOTOS,
+        "it needs {FEWEST_PHOTOS} photos that no earlier search chose on, and has {}",
+        for_report.len()
+    );
+    Ok((for_choice, for_report))
 }
 
 /// `arm` marks its objects.

@@ -402,9 +402,17 @@ fn a_search_that_succeeds_is_served_and_scored_on_other_photos() {
     let chosen = json!({"directions": "first", "value": 3, "layers": [1, 1]});
     assert_eq!(tokens(Value::Null), tokens(chosen));
 
-    let printed = desk.run(&format!("eval chair {photos} {tuned} --out later"), 0);
-    assert_has(&printed, "leaving out 20 questions about photos that the strengths were chosen on");
-    assert_has(&printed, "20 questions on 20 photos");
+    let ids = |folder| Vec::from_iter(answers(&desk, folder).into_keys().map(|[_, id]| id));
+    let printed = desk.run(&format!("eval chair {photos} {tuned} --samples 9 --out later"), 0);
+    assert_has(&printed, "leaving out 9 photos that the strengths were chosen on");
+    assert_has(&printed, "9 questions on 9 photos");
+    // The search's report shows the photos that it did not choose on.
+    let confirmation = desk.read("run/report.html");
+    assert!(ids("later").iter().all(|id| confirmation.contains(&format!(">{id}.png<"))));
+
+    let again = format!("tune {photos} {tuned} --keys 0 --values 1 --seed 2 --out again");
+    assert_has(&desk.run(&again, 0), "Nothing beat the controls");
+    assert_has(&desk.run("directions show tuned.safetensors", 0), "tuning_photos      20");
 }
 
 #[test]
