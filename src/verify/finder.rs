@@ -98,13 +98,8 @@ impl Finder<'_> {
         let longest = self.0.iter().map(|names| names.longest).max()?.min(words.len());
         (1..=longest).rev().find_map(|length| {
             let form = join(&words[..length]);
-            let name = self.name(&form).or_else(|| self.name(&form.replace('-', " ")))?;
-            Some((length, name))
+            Some((length, self.0.iter().find_map(|names| names.get(&form))?))
         })
-    }
-
-    fn name(&self, form: &str) -> Option<&Arc<Name>> {
-        self.0.iter().find_map(|names| names.get(form))
     }
 
     /// Whether a name before these words only describes them, as in "pizza box" and "bus stop".

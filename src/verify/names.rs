@@ -101,9 +101,9 @@ impl Names {
         self.by_form.values().map(|name| name.question()).collect()
     }
 
-    /// `form` is in lower case.
+    /// `form` is in lower case. It may have hyphens for spaces, as in "cell-phone".
     pub fn get(&self, form: &str) -> Option<&Arc<Name>> {
-        self.by_form.get(form)
+        self.by_form.get(form).or_else(|| self.by_form.get(&form.replace('-', " ")))
     }
 }
 

@@ -258,6 +258,11 @@ fn a_bare_folder_is_scored_by_the_models_own_judgement() {
     for (command, code, cause) in [
         (format!(r#"eval {local} --arm {{"verify":true}}"#), 1, "cannot be an arm too"),
         ("eval chair --images photos --answers saved".into(), 1, "needs --instances or --labels"),
+        (
+            format!("eval {bare} --url {} --served-model-name tiny:verified", server.url("")),
+            1,
+            "its own judge",
+        ),
         ("eval chair --images 0.png".into(), 1, "is not a folder"),
         ("tune --images photos --calibrate --save fit.json".into(), 2, "--instances"),
         ("extract --images photos".into(), 2, "--instances"),

@@ -75,6 +75,19 @@ impl Remote {
         Ok(self.client.chat(&request)?.1["pti"].take())
     }
 
+    fn check_can_judge(&self, sample: &Item) -> Result<()> {
+        let advice = "Give --instances or --labels";
+        ensure!(self.can_steer, "only a pti server is known to judge its own answers. {advice}");
+        let mut request = self.request(sample)?;
+        request["max_tokens"] = 1.into();
+        ensure!(
+            self.client.chat(&request)?.1["choices"][0]["verification"].is_null(),
+            "`{}` asks for `verify`, which cannot be its own judge. {advice}",
+            self.model
+        );
+        Ok(())
+    }
+
     /// That of a request with no `pti`, if it has any effect.
     fn default_shift(&self, sample: &Item) -> Result<Option<Value>> {
         let shift = self.applied(Value::Null, sample)?;
@@ -86,6 +99,9 @@ impl Remote {
 
 impl Answerer for Remote {
     fn arms(&self, specs: &[ArmSpec], sample: &Item) -> Result<Vec<Arm>> {
+        if self.asking.is_model_judged {
+            self.check_can_judge(sample)?;
+        }
         let mut arms = vec![Arm::unsteered()];
         for spec in specs {
             ensure!(

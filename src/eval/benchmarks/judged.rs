@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::mentions::Mention;
 use super::words::tokens;
 use crate::eval::{Answers, Item};
+use crate::labels::plural;
 use crate::verify::{Checked, Names};
 
 /// A score needs the likelier of yes and no, where a reader is better served by caution.
@@ -45,7 +46,10 @@ impl Judged {
     fn object(&mut self, checked: &Checked) -> usize {
         let form = checked.text.to_lowercase();
         let name = Names::built_in().get(&form).map_or(form, |name| name.singular.clone());
-        self.names.iter().position(|known| *known == name).unwrap_or_else(|| {
+        // An operator's own name is known here only as it was written.
+        let is_same =
+            |known: &String| *known == name || plural(known) == name || *known == plural(&name);
+        self.names.iter().position(is_same).unwrap_or_else(|| {
             self.names.push(name);
             self.names.len() - 1
         })
