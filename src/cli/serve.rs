@@ -179,9 +179,10 @@ impl Args {
                 let why = tuning.map_or("They have not been tuned.", String::as_str);
                 tracing::info!(
                     "answers are the plain model's unless a request sets strengths, since those \
-                     stored with {name} are zero. {} To search for strengths that help on your \
-                     photos, run `pti tune --images DIR --save FILE --out DIR`. To have answers \
-                     checked now, send \"verify\": \"rewrite\"",
+                     stored with {name} are zero. {} To look for strengths that help, run `pti tune \
+                     --images PHOTOS --save tuned.safetensors --out search` with this server's \
+                     --model and --directions, and then serve with --directions tuned.safetensors. \
+                     To have answers checked now, send \"verify\": \"rewrite\"",
                     why.escape_debug()
                 )
             }
