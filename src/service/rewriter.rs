@@ -1,5 +1,5 @@
 //! `rewrite`: a sentence is sent once its objects are supported. If one is not, the model goes on
-//! from the text before that sentence, with the object's word ruled out.
+//! from just before the object's word, with that word ruled out.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -157,7 +157,7 @@ impl Rewriter {
         self.ruled_out_for_now.extend(first.filter(|token| !self.ruled_out.contains(token)));
     }
 
-    /// Keeps the sentence up to its first ruled-out token, since the model would only write that again.
+    /// Keeps the sentence up to its first ruled-out token, which greedy decoding would only write again.
     fn retry(&mut self, mut sentence: Vec<Token>) {
         let ruled_out = &self.ruled_out | &self.ruled_out_for_now;
         let first_ruled_out = sentence.iter().position(|token| ruled_out.contains(&token.id));
