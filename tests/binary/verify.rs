@@ -181,6 +181,22 @@ fn a_rewritten_answer_goes_on_from_its_kept_text_under_the_same_shift() {
     assert_eq!(server.metric("pti:tiles_encoded_total"), 1.0);
 }
 
+#[test]
+fn a_sampled_sentence_keeps_the_words_before_its_doubted_object() {
+    let server = Server::tiny("");
+    let mut openings = 0;
+    for seed in 0..8 {
+        let request = with(&rambling(59.0), json!({"temperature": 1, "seed": seed}));
+        let plain = server.chat(&request);
+        let Some((before, _)) = text_of(&plain).split_once(" dog") else { continue };
+        openings += usize::from(before.ends_with(char::is_alphabetic));
+        let rewritten =
+            server.chat(&checked(&request, json!({"action": "rewrite", "threshold": 1})));
+        assert!(text_of(&rewritten).starts_with(before), "{before:?} in {rewritten}");
+    }
+    assert!(openings > 0);
+}
+
 /// With every letter as an object, a tiny model's sentences keep failing until the retries run out.
 pub fn assert_doubted_words_are_never_sent(server: &Server, request: &Value) {
     let letters = Vec::from_iter('a'..='z');
