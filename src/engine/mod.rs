@@ -28,6 +28,7 @@ pub use grammar::{Grammar, Grammars};
 pub use method::{Lane, Method, Output};
 pub use sampler::Sampling;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
+pub use sequence::AnswerId;
 use worker::Worker;
 
 #[derive(Clone)]
@@ -36,6 +37,9 @@ pub struct Request {
     /// Tokens that the answer is taken to have begun with. They follow the shift, and are not sent.
     /// A request with a method has none.
     pub answer_start: Vec<u32>,
+    /// Requests that share one take each other's answer tokens from the cache, as far as those
+    /// agree. So they must have the same prompt and shift, and no method or beams.
+    pub answer_id: Option<AnswerId>,
     pub shift: Option<Shift>,
     pub method: Option<Arc<dyn Method>>,
     pub cache_salt: Option<String>,
@@ -62,6 +66,7 @@ impl Request {
         Self {
             prompt: prompt.into(),
             answer_start: Vec::new(),
+            answer_id: None,
             shift,
             method: None,
             cache_salt: None,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::blocks::BlockKey;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
@@ -19,9 +20,20 @@ pub struct Group<T> {
     pub state: T,
 }
 
+/// Stands for an answer that several requests write, one after another.
+#[derive(Clone, Copy, Debug)]
+pub struct AnswerId(u64);
+
+impl AnswerId {
+    pub fn unique() -> Self {
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(ISSUED.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// A sequence goes through three stages. Its stem is prefilled into blocks that anyone may share.
 /// It is sealed: the blocks that the shift changes become private, and it is applied. Then its
-/// remaining tokens are computed, and are never published. Preemption sends it back to the start.
+/// remaining tokens are computed. Preemption sends it back to the start.
 pub struct Sequence {
     pub prompt: Arc<Prompt>,
     /// One, or one for each beam. The first is the trunk, which alone computes and shifts the stem.
@@ -33,6 +45,8 @@ pub struct Sequence {
     pub pauses_after_stem: bool,
     /// It neither reads the prefix cache nor adds to it.
     pub is_private: bool,
+    /// If it has one, the full blocks of its answer are published for others with the same.
+    pub answer_id: Option<AnswerId>,
     pub sealed: bool,
     /// Whether the last chunk ended inside a tile, whose encoding the worker therefore still has.
     pub holds_tile: bool,
@@ -74,6 +88,7 @@ impl Sequence {
             keys: block_keys(&prompt, cache_salt.unwrap_or_default()),
             pauses_after_stem: steered,
             is_private: false,
+            answer_id: None,
             sealed: false,
             holds_tile: false,
             cached_tokens: 0,
@@ -93,11 +108,37 @@ impl Sequence {
 
     /// Where the stretch of a branch that can be computed without a pause ends.
     pub fn goal(&self, branch: usize) -> usize {
-        let length = self.branches[branch].len();
+        let (length, computed) = (self.branches[branch].len(), self.branches[branch].computed);
         // An answer stays out of the stem's steps, since their blocks are published.
         let has_answer = length > self.prompt.tokens.len();
         let must_pause = !self.sealed && (self.pauses_after_stem || has_answer);
-        if must_pause { self.prompt.stem_len() } else { length }
+        if must_pause {
+            return self.prompt.stem_len();
+        }
+        // From there on, the cache may have its blocks.
+        let edge = self.first_answer_block() * BLOCK_TOKENS;
+        if computed < edge && self.answer_key(self.first_answer_block()).is_some() {
+            return edge;
+        }
+        length
+    }
+
+    /// The first block that holds nothing of the prompt, and so is not touched by the shift.
+    fn first_answer_block(&self) -> usize {
+        self.prompt.tokens.len().div_ceil(BLOCK_TOKENS)
+    }
+
+    /// The key of a block that its answer fills, if that may be shared. The block must be followed
+    /// by a token, since logits come only from a token that is computed.
+    pub fn answer_key(&self, block: usize) -> Option<BlockKey> {
+        let AnswerId(id) = self.answer_id?;
+        let end = (block + 1) * BLOCK_TOKENS;
+        if block < self.first_answer_block() || end >= self.trunk().len() {
+            return None;
+        }
+        let answer = &self.trunk().tokens[self.prompt.tokens.len()..end];
+        let mut hasher = blake3::Hasher::new_derive_key("the start of an answer");
+        Some(hasher.update(&id.to_le_bytes()).update(bytemuck::cast_slice(answer)).finalize())
     }
 
     /// The key of the stem block that is to be computed next, if that may be shared.

@@ -50,6 +50,7 @@ pub fn start_lanes(
         let steered = lane.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
         let mut sequence = Sequence {
             is_private: lane.is_private(),
+            answer_id: request.answer_id,
             // A hook is given whole chunks, and may not be meant to see the stem.
             pauses_after_stem: steered || lane.decoder.is_some(),
             ..Sequence::new(lane.prompt.clone(), steered, request.cache_salt.as_deref())

@@ -197,6 +197,7 @@ impl Job {
         Request {
             prompt: self.prompt.clone(),
             answer_start: self.answer_start.clone(),
+            answer_id: None,
             shift: shift.clone(),
             method: self.method.clone(),
             cache_salt: cache_salt.clone(),

@@ -11,7 +11,7 @@ use futures_util::stream::{self, select_all};
 use super::answer::{Running, Updates};
 use super::checker::{Checker, Judged};
 use super::{Failure, Said, Service, Update};
-use crate::engine::{Request, Token};
+use crate::engine::{AnswerId, Request, Token};
 use crate::kernels::Bias;
 use crate::verify::{Verification, ends_sentence};
 
@@ -48,7 +48,8 @@ impl Rewriter {
     /// The request has no beams, method or grammar.
     pub fn start(service: &Arc<Service>, request: Request, checker: Arc<Checker>) -> Updates {
         let choice = |choice: usize| {
-            let mut rest = Request { choices: 1, ..request.clone() };
+            let answer_id = Some(AnswerId::unique());
+            let mut rest = Request { choices: 1, answer_id, ..request.clone() };
             // Far apart, so that neighbouring seeds share no choice.
             rest.sampling.seed ^= (choice as u64) << 48;
             let rewriter = Self {

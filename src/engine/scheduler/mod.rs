@@ -11,13 +11,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::blocks::BlockPool;
-use super::sequence::{Group, Sequence, stem_block};
+use super::sequence::{Group, Sequence};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::{Prompt, Tile};
 use paging::{
-    NoRoom, blocks_needed, grow, make_room, release_blocks, rewind, seal, share_stem,
-    take_cached_blocks,
+    NoRoom, blocks_needed, grow, make_room, publish, release_blocks, rewind, seal, share_stem,
+    take_answer_blocks, take_cached_blocks,
 };
 
 impl Limits {
@@ -150,22 +150,12 @@ impl<T> Scheduler<T> {
         plan
     }
 
-    /// Records that `plan` has been computed, and publishes the stem blocks that it completed.
+    /// Records that `plan` has been computed, and publishes the blocks that it completed.
     pub fn complete(&mut self, plan: &Plan) {
         for Piece { of, branch, tokens, .. } in &plan.pieces {
             let sequence = &mut self.running[of.group].sequences[of.lane];
             sequence.branches[*branch].computed = tokens.end;
-            if sequence.sealed || sequence.is_private {
-                continue;
-            }
-            // The last prompt token may lie in the stem's last block. Its key leaves that token out,
-            // and whoever takes the block computes it again in a copy.
-            let blocks_end = tokens.end.div_ceil(BLOCK_TOKENS).min(sequence.keys.len());
-            for block in tokens.start / BLOCK_TOKENS..blocks_end {
-                if stem_block(&sequence.prompt, block).end <= tokens.end {
-                    self.pool.publish(sequence.trunk().blocks[block], sequence.keys[block]);
-                }
-            }
+            publish(&mut self.pool, sequence, tokens);
         }
     }
 
@@ -234,6 +224,7 @@ impl<T> Scheduler<T> {
         if group.preemptions == 0 {
             sequence.cached_tokens += cached_tokens;
         }
+        take_answer_blocks(&mut self.pool, sequence);
         if self.is_next_block_coming(index) {
             return Ok(());
         }

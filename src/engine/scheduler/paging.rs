@@ -69,6 +69,40 @@ pub fn take_cached_blocks(pool: &mut BlockPool, sequence: &mut Sequence) -> usiz
     sequence.trunk().computed - before
 }
 
+/// Takes what an earlier request computed of the same answer.
+pub fn take_answer_blocks(pool: &mut BlockPool, sequence: &mut Sequence) {
+    while sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
+        && let Some(key) = sequence.answer_key(sequence.trunk().computed / BLOCK_TOKENS)
+        && let Some(block) = pool.acquire(&key)
+    {
+        let trunk = &mut sequence.branches[0];
+        trunk.blocks.push(block);
+        trunk.computed += BLOCK_TOKENS;
+    }
+}
+
+/// Publishes the blocks that computing `tokens` has completed.
+pub fn publish(pool: &mut BlockPool, sequence: &Sequence, tokens: &Range<usize>) {
+    let blocks = &sequence.trunk().blocks;
+    // An answer's block waits for the token after it, since its own last may still be on the device.
+    for followed in tokens.start.div_ceil(BLOCK_TOKENS).max(1)..tokens.end.div_ceil(BLOCK_TOKENS) {
+        if let Some(key) = sequence.answer_key(followed - 1) {
+            pool.publish(blocks[followed - 1], key);
+        }
+    }
+    if sequence.sealed || sequence.is_private {
+        return;
+    }
+    // The last prompt token may lie in the stem's last block. Its key leaves that token out,
+    // and whoever takes the block computes it again in a copy.
+    let touched = sequence.keys.iter().enumerate().take(tokens.end.div_ceil(BLOCK_TOKENS));
+    for (block, key) in touched.skip(tokens.start / BLOCK_TOKENS) {
+        if stem_block(&sequence.prompt, block).end <= tokens.end {
+            pool.publish(blocks[block], *key);
+        }
+    }
+}
+
 /// If it runs out of room, a second call takes up where it stopped.
 pub fn seal(pool: &mut BlockPool, sequence: &mut Sequence, plan: &mut Plan) -> Result<(), NoRoom> {
     for index in (0..sequence.keys.len()).rev() {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::*;
-use crate::engine::sequence::Branch;
+use crate::engine::sequence::{AnswerId, Branch};
 use crate::kernels::slot;
 use crate::prompt::{Prompt, Tile};
 
@@ -24,7 +24,11 @@ struct Job {
     parts: Vec<(usize, u8, bool)>,
     strength: Option<u8>,
     salted: bool,
+    /// With its start.
     answer_len: usize,
+    /// How many tokens it is given, and which token follows the first 40 of those.
+    answer_start: (usize, u32),
+    answer_id: Option<AnswerId>,
     branches: usize,
     /// It is another lane of the job before it, with a prompt of its own.
     is_further_lane: bool,
@@ -49,6 +53,8 @@ impl Job {
             strength,
             salted: false,
             answer_len: 3,
+            answer_start: (0, 0),
+            answer_id: None,
             branches: 1,
             is_further_lane: false,
             is_private: false,
@@ -74,8 +80,10 @@ impl Job {
 
     fn sequence(&self) -> Sequence {
         let salt = self.salted.then_some("salt");
-        let sequence = Sequence::new(Arc::new(self.prompt()), self.strength.is_some(), salt);
-        Sequence { is_private: self.is_private, ..sequence }
+        let mut sequence = Sequence::new(Arc::new(self.prompt()), self.strength.is_some(), salt);
+        let (given, later) = self.answer_start;
+        sequence.branches[0].tokens.extend((0..given).map(|at| if at < 40 { 5 } else { later }));
+        Sequence { is_private: self.is_private, answer_id: self.answer_id, ..sequence }
     }
 
     /// The salt is part of the value, so that a hit across salts shows.
@@ -321,6 +329,8 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
                         is_further_lane: false,
                         salted,
                         answer_len,
+                        answer_start: (0, 0),
+                        answer_id: None,
                         branches,
                         rewinds_to,
                         arrives,
@@ -333,12 +343,28 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     })
 }
 
+/// Requests for two answers to one prompt, whose starts agree in part.
+fn retries() -> impl Strategy<Value = Vec<Job>> {
+    let retry = (0..2usize, 0..130usize, 5..7u32, 1..50usize, 0..30usize);
+    let text = prop::sample::select(vec![1, 10, 11, 12]);
+    (text, prop::collection::vec(retry, 1..8)).prop_map(|(text, drawn)| {
+        let answers = [(None, AnswerId::unique()), (Some(1), AnswerId::unique())];
+        let job = |(answer, given, later, more, arrives): (usize, _, _, usize, _)| Job {
+            answer_len: given + more,
+            answer_start: (given, later),
+            answer_id: Some(answers[answer].1),
+            ..Job::new(&[(20, 0, true), (text, 0, false)], answers[answer].0, arrives)
+        };
+        drawn.into_iter().map(job).collect()
+    })
+}
+
 proptest! {
     #![proptest_config(crate::seeded_cases(2000))]
 
     #[test]
     fn any_mix_gives_the_answers_given_alone(
-        jobs in jobs(),
+        jobs in prop_oneof![3 => jobs(), 1 => retries()],
         spare_blocks in 0..12usize,
         sequences in 1..9usize,
         step_tokens in 1..100usize,
@@ -370,6 +396,20 @@ fn other_strengths_cost_no_encoding_and_no_prefill() {
         let outcome = simulate(&jobs, ROOMY);
         assert_eq!((outcome.tiles_encoded, outcome.tokens_computed), (2, STEM + 3 * 3));
     }
+}
+
+#[test]
+fn a_retry_computes_only_the_ends_of_the_text_that_it_keeps() {
+    let first = Job {
+        answer_id: Some(AnswerId::unique()),
+        answer_len: 201,
+        ..Job::new(&PHOTO, Some(1), 0)
+    };
+    let first = Job { answer_start: (200, 5), ..first };
+    let retry = Job { arrives: 50, answer_start: (150, 5), answer_len: 151, ..first.clone() };
+    let outcome = simulate(&[first, retry], ROOMY);
+    // The cache has positions 160 to 287 of the retry's 293.
+    assert_eq!(outcome.tokens_computed, (STEM + 201) + (160 - STEM) + (293 - 288));
 }
 
 #[test]
