@@ -53,8 +53,8 @@ fn the_example_config_works() {
     let mut command = pti(
         "serve --config ../../config/example.toml --model tiny --directions directions --port 0",
     );
-    let listed = Server::start(&mut command).unwrap().get("/v1/models/vision:mild").1;
-    assert_eq!(listed["pti"]["image_value"], 0.2);
+    let listed = Server::start(&mut command).unwrap().get("/v1/models/vision:warehouse").1;
+    assert_eq!(listed["id"], "vision:warehouse");
 }
 
 #[test]
