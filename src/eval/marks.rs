@@ -145,29 +145,27 @@ impl Band {
 
 impl fmt::Display for Marks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: of {}", self.arm, self.all)?;
-        writeln!(f, "Of the checked ones alone, {}", self.checked)?;
+        writeln!(f, "{}: {}", self.arm, self.all)?;
+        writeln!(f, "Among the objects that it checked, {}", self.checked)?;
         let bands = self.bands.iter().filter(|band| band.objects > 0).map(|band| {
-            format!(
-                "{:.2} is right in {:.2} of {}",
-                band.mean_confidence, band.share_real, band.objects
-            )
+            let Band { mean_confidence, share_real, objects, .. } = band;
+            format!("{:.0}% of {objects} at {mean_confidence:.2}", 100.0 * share_real)
         });
-        write!(f, "By confidence: {}.", Vec::from_iter(bands).join("; "))
+        write!(f, "Real objects, by mean confidence: {}.", Vec::from_iter(bands).join("; "))
     }
 }
 
 impl fmt::Display for Separation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { real, invented, auroc, caught, wrongly_doubted, caught_at_6 } = self;
-        write!(f, "{invented} invented and {real} real objects, ")?;
         if auroc.is_nan() {
-            return write!(f, "nothing can be said. It takes some of each.");
+            return write!(f, "nothing can be said from {invented} invented and {real} real ones.");
         }
         write!(
             f,
-            "it doubts {caught:.1}% and {wrongly_doubted:.1}%. AUROC is {auroc:.3}, and doubting \
-             {FALSE_ALARMS}% of the real would catch {caught_at_6:.1}% of the invented."
+            "it doubts {caught:.1}% of {invented} invented objects and {wrongly_doubted:.1}% of \
+             {real} real ones. AUROC is {auroc:.3}, and doubting {FALSE_ALARMS}% of the real would \
+             catch {caught_at_6:.1}% of the invented."
         )
     }
 }
