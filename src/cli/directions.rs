@@ -74,8 +74,11 @@ fn show(file: &Path) -> Result<()> {
     row("model", &directions.model)?;
     row("shape", &directions.shape.to_string())?;
     row("strengths", &directions.strengths.to_string())?;
+    if directions.is_weighted {
+        row("weights", "each head's is the length of its direction")?;
+    }
     for (name, vector) in directions.named() {
-        row(name, &format!("length {:.3}", vector.iter().map(|x| x * x).sum::<f32>().sqrt()))?;
+        row(name, &format!("length {:.3}", steering::length(vector)))?;
     }
     for (key, value) in &directions.provenance {
         match key.as_str() {

@@ -13,11 +13,8 @@ use crate::eval::benchmarks::{Chair, Truth};
 use crate::eval::tuning::Search;
 use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
-use crate::steering::{Directions, Strengths, TUNING, TUNING_PHOTOS};
+use crate::steering::{Directions, SCORES, Strengths, TUNING, TUNING_PHOTOS};
 use crate::verify::Calibration;
-
-/// The provenance key that holds the scores on the photos that were kept apart.
-const SCORES: &str = "scores";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -287,6 +287,8 @@ pub struct Turn<'a> {
     /// `[layers, kv_heads, head_dim]`, flattened. A device keeps its copy while this lives.
     pub directions: &'a Arc<[f32]>,
     pub strength: f32,
+    /// Whether each head's strength is multiplied by the length of its direction.
+    pub is_weighted: bool,
 }
 
 /// A network, from its input rows to its output.

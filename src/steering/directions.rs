@@ -15,7 +15,13 @@ use super::Strengths;
 use crate::files;
 use crate::kernels::CacheShape;
 
+/// A file takes the oldest version that can hold it, so that older releases open what they can.
 const FORMAT_VERSION: &str = "1";
+const WEIGHTED_FORMAT_VERSION: &str = "2";
+
+/// The greatest length of a head's direction, where that is its weight.
+pub const MOST_WEIGHT: f32 = 4.0;
+
 const TENSORS: [&str; 4] = ["image.key", "image.value", "text.key", "text.value"];
 
 /// The provenance key that holds the model's fingerprint.
@@ -27,14 +33,19 @@ pub const PHOTOS: &str = "photos";
 /// The provenance key that lists the digests of the photos that `pti tune` chose on.
 pub const TUNING_PHOTOS: &str = "tuning_photos";
 
-/// The provenance key that says how `pti tune` came to the strengths.
+/// The provenance key that says how `pti tune` or `pti fit` came to the strengths.
 pub const TUNING: &str = "tuning";
+
+/// The provenance key that holds the scores on the photos that were kept apart.
+pub const SCORES: &str = "scores";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Directions {
     pub shape: CacheShape,
     /// In the order of [`TENSORS`], each `[layers, kv_heads, head_dim]`, flattened.
     pub vectors: [Arc<[f32]>; 4],
+    /// Whether each head's strength is multiplied by the length of its direction.
+    pub is_weighted: bool,
     pub strengths: Strengths,
     /// The model that they were made with.
     pub model: String,
@@ -58,9 +69,10 @@ impl Directions {
         let version = take("format_version")?;
         ensure!(!version.starts_with("vti"), "it is VTI's file, which only --vti-directions takes");
         ensure!(
-            version == FORMAT_VERSION,
-            "it has format version {version}, and this release reads version {FORMAT_VERSION}"
+            [FORMAT_VERSION, WEIGHTED_FORMAT_VERSION].contains(&&*version),
+            "it has format version {version}, and this release reads up to {WEIGHTED_FORMAT_VERSION}"
         );
+        let is_weighted = version == WEIGHTED_FORMAT_VERSION;
         let model = take("model")?;
         let strengths = take("strengths")?.parse().context("its `strengths` are invalid")?;
 
@@ -77,8 +89,14 @@ impl Directions {
             ensure!(view.shape() == shape.dims(), "`{name}` is {:?}, not {shape}", view.shape());
             vector.extend(view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes));
             ensure!(vector.iter().all(|x| x.is_finite()), "`{name}` holds a NaN or an infinity");
+            ensure!(
+                !is_weighted
+                    || vector.chunks(head_dim.max(1)).all(|own| length(own) <= MOST_WEIGHT),
+                "`{name}` has a head whose direction is longer than {MOST_WEIGHT}"
+            );
         }
-        Ok(Self { shape, vectors: vectors.map(Arc::from), strengths, model, provenance })
+        let vectors = vectors.map(Arc::from);
+        Ok(Self { shape, vectors, is_weighted, strengths, model, provenance })
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -90,9 +108,13 @@ impl Directions {
         self.provenance.get(key).into_iter().flat_map(|digests| digests.split(' '))
     }
 
-    /// Of the vectors alone.
+    /// Of the vectors, and of how they are read.
     pub fn digest(&self) -> String {
-        files::digest(bytemuck::cast_slice(&self.vectors.concat()))
+        let mut bytes = bytemuck::cast_slice(&self.vectors.concat()).to_vec();
+        if self.is_weighted {
+            bytes.extend(b"weighted");
+        }
+        files::digest(&bytes)
     }
 
     /// A zero direction shifts nothing.
@@ -104,12 +126,26 @@ impl Directions {
         kept
     }
 
-    /// Directions that mean nothing, in the places where these are not zero.
+    /// Directions that mean nothing, in the places where these are not zero, with the same weights.
     pub fn randomized(&self, seed: u64) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let random =
+        let mut random =
             self.with_vectors(|_, x| if x == 0.0 { 0.0 } else { rng.random_range(-1.0..1.0) });
+        if self.is_weighted {
+            random.take_weights_of(self);
+        }
         Self { provenance: [("method".into(), "random".into())].into(), ..random }
+    }
+
+    fn take_weights_of(&mut self, other: &Self) {
+        let head_dim = self.shape.head_dim.max(1);
+        for (own, other) in self.vectors.iter_mut().zip(&other.vectors) {
+            for (own, other) in Arc::make_mut(own).chunks_mut(head_dim).zip(other.chunks(head_dim))
+            {
+                let factor = length(other) / length(own).max(f32::MIN_POSITIVE);
+                own.iter_mut().for_each(|x| *x *= factor);
+            }
+        }
     }
 
     fn with_vectors(&self, mut value: impl FnMut(usize, f32) -> f32) -> Self {
@@ -122,7 +158,8 @@ impl Directions {
 
     fn serialize(&self) -> Result<Vec<u8>> {
         let mut metadata: HashMap<_, _> = self.provenance.clone().into_iter().collect();
-        metadata.insert("format_version".into(), FORMAT_VERSION.into());
+        let version = if self.is_weighted { WEIGHTED_FORMAT_VERSION } else { FORMAT_VERSION };
+        metadata.insert("format_version".into(), version.into());
         metadata.insert("model".into(), self.model.clone());
         metadata.insert("strengths".into(), serde_json::to_string(&self.strengths)?);
         let tensors = self.named().map(|(name, vector)| {
@@ -136,6 +173,10 @@ impl Directions {
     pub fn named(&self) -> impl Iterator<Item = (&'static str, &[f32])> {
         TENSORS.into_iter().zip(self.vectors.iter().map(Arc::as_ref))
     }
+}
+
+pub fn length(vector: &[f32]) -> f32 {
+    vector.iter().map(|x| x * x).sum::<f32>().sqrt()
 }
 
 #[cfg(test)]
@@ -152,6 +193,7 @@ mod tests {
         let expected = Directions {
             shape: CacheShape { layers: 1, kv_heads: 1, head_dim: 2 },
             vectors: [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]].map(Arc::from),
+            is_weighted: false,
             strengths: Strengths {
                 image_key: 0.1,
                 image_value: 0.2,
@@ -166,9 +208,30 @@ mod tests {
     }
 
     #[test]
+    fn a_version_2_file_is_weighted_and_its_control_keeps_the_weights() {
+        let bytes = include_bytes!("../../tests/fixtures/formats/directions-2.safetensors");
+        let expected = Directions {
+            vectors: [[0.3, 0.4], [0.0, 2.0], [0.0, 0.0], [-0.6, 0.8]].map(Arc::from),
+            is_weighted: true,
+            ..Directions::parse(VERSION_1).unwrap()
+        };
+        assert_eq!(Directions::parse(bytes).unwrap(), expected);
+        assert_eq!(Directions::parse(&expected.serialize().unwrap()).unwrap(), expected);
+        assert_ne!(
+            expected.digest(),
+            Directions { is_weighted: false, ..expected.clone() }.digest()
+        );
+
+        let random = expected.randomized(0).vectors;
+        assert_ne!(random[0], expected.vectors[0]);
+        assert_eq!(random.map(|own| (length(&own) * 1000.0).round()), [500.0, 2000.0, 0.0, 1000.0]);
+    }
+
+    #[test]
     fn a_faulty_file_is_refused_with_the_cause() {
-        let cases: [(&[u8], &[u8], &str); 6] = [
-            (br#"version":"1""#, br#"version":"2""#, "format version 2"),
+        let cases: [(&[u8], &[u8], &str); 7] = [
+            (br#"version":"1""#, br#"version":"3""#, "format version 3"),
+            (br#"version":"1""#, br#"version":"2""#, "`image.value` has a head whose direction"),
             (b"text.key", b"text.kez", "it has no `text.key`"),
             (b"-0.4", b"-4.4", "from -4 to 4"),
             (b"F32", b"I32", "not F32"),

@@ -38,7 +38,14 @@ pub fn import(image: Source, text: Source, model: String) -> Result<Directions> 
         ("text_file".into(), text.1.into()),
     ];
     let vectors = vectors.map(Into::into);
-    Ok(Directions { shape, vectors, strengths: STRENGTHS, model, provenance: provenance.into() })
+    Ok(Directions {
+        shape,
+        vectors,
+        is_weighted: false,
+        strengths: STRENGTHS,
+        model,
+        provenance: provenance.into(),
+    })
 }
 
 fn read((path, name): Source) -> Result<[Tensor; 2]> {

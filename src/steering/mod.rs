@@ -12,7 +12,9 @@ use serde_json::Value;
 
 use crate::kernels::{BlockId, CacheShape, KvCache, Part, Turn, slot};
 use crate::prompt::Prompt;
-pub use directions::{Directions, FINGERPRINT, PHOTOS, TUNING, TUNING_PHOTOS};
+pub use directions::{
+    Directions, FINGERPRINT, MOST_WEIGHT, PHOTOS, SCORES, TUNING, TUNING_PHOTOS, length,
+};
 pub use import::import;
 pub use library::{BUILT_IN, Library};
 
@@ -24,6 +26,12 @@ pub struct Strengths {
     pub image_value: f64,
     pub text_key: f64,
     pub text_value: f64,
+}
+
+impl Strengths {
+    /// Those at which weighted directions are learned.
+    pub const ONES: Self =
+        Self { image_key: 1.0, image_value: 1.0, text_key: 1.0, text_value: 1.0 };
 }
 
 /// A request's `pti` object, which presets and arms share. What it leaves out stays as it was.
@@ -121,7 +129,7 @@ pub struct Shift {
 
 impl Shift {
     /// In every layer, at the strengths that the directions come with.
-    fn stored(name: String, directions: Directions) -> Self {
+    pub fn stored(name: String, directions: Directions) -> Self {
         let strengths = directions.strengths;
         Self { name, strengths, layers: None, directions: Arc::new(directions) }
     }
@@ -134,6 +142,7 @@ impl Shift {
         let directions = Directions {
             shape,
             vectors: std::array::from_fn(vector),
+            is_weighted: false,
             strengths,
             model: name.clone(),
             provenance: Default::default(),
@@ -178,6 +187,7 @@ impl Shift {
             slots,
             directions,
             strength: strength as f32,
+            is_weighted: self.directions.is_weighted,
         })))
     }
 }

@@ -108,8 +108,8 @@ impl<'a> Run<'a> {
         self.contents()
     }
 
-    /// One slot gets two turns, and one head has no direction. Then a turn has no slots, as
-    /// that of the image has in a prompt of text alone.
+    /// One slot gets two turns, one head has no direction, and the values' turns are weighted.
+    /// Then a turn has no slots, as that of the image has in a prompt of text alone.
     fn shift(&mut self) -> Result<Vec<Tensor>> {
         let directions = |seed| {
             let count = LAYERS * self.case.kv_heads * self.case.head_dim;
@@ -130,6 +130,7 @@ impl<'a> Run<'a> {
             slots: &slots[from..],
             directions,
             strength,
+            is_weighted: part == Part::Value,
         };
         self.cache.shift(&Vec::from_iter(turns.into_iter().zip(&directions).map(turn)))?;
         self.cache.shift(&[turn(((Part::Key, slots.len(), 0.5), &directions[0]))])?;

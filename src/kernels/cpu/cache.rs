@@ -59,12 +59,14 @@ impl<P: Path> PackedCache<P> {
         Tensor::from_vec(values, (slots.len(), kv_heads, head_dim), &Device::Cpu)
     }
 
-    fn turn(&mut self, &Turn { part, slots, directions, strength }: &Turn) {
+    fn turn(&mut self, &Turn { part, slots, directions, strength, is_weighted }: &Turn) {
         let (path, layout) = (self.path, self.layout);
         let CacheShape { kv_heads, head_dim, .. } = layout.0;
         let mut directions = directions.to_vec();
+        let mut strengths = Vec::new();
         for direction in directions.chunks_mut(head_dim) {
-            math::normalize(direction);
+            let length = math::normalize(direction);
+            strengths.push(if is_weighted { strength * length } else { strength });
         }
         let mut by_block = BTreeMap::<usize, Vec<usize>>::new();
         for &slot in slots {
@@ -82,7 +84,7 @@ impl<P: Path> PackedCache<P> {
                         let first = layout.offset(index / kv_heads, index % kv_heads, part);
                         for &slot in slots {
                             layout::load(&block[first..], part, slot, &mut vector);
-                            math::turn(&mut vector, toward, strength);
+                            math::turn(&mut vector, toward, strengths[index]);
                             layout::store(&mut block[first..], part, slot, &vector);
                         }
                     }

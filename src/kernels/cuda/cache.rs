@@ -63,21 +63,23 @@ impl PagedCache {
         plan
     }
 
-    fn directions(&mut self, host: &Arc<[f32]>) -> Result<Tensor> {
+    fn directions(&mut self, &Turn { directions: host, is_weighted, .. }: &Turn) -> Result<Tensor> {
         assert_eq!(host.len(), self.portable.shape.dims().iter().product::<usize>());
         self.directions.retain(|(host, _)| host.strong_count() > 0);
         let key = Arc::downgrade(host);
         if let Some((_, known)) = self.directions.iter().find(|(own, _)| own.ptr_eq(&key)) {
             return Ok(known.clone());
         }
-        let mut units = host.to_vec();
-        for head in units.chunks_mut(self.heads.head_dim) {
-            let length = head.iter().map(|x| x * x).sum::<f32>().sqrt().max(1e-12);
-            head.iter_mut().for_each(|x| *x /= length);
+        let mut values = host.to_vec();
+        if !is_weighted {
+            for head in values.chunks_mut(self.heads.head_dim) {
+                let length = head.iter().map(|x| x * x).sum::<f32>().sqrt().max(1e-12);
+                head.iter_mut().for_each(|x| *x /= length);
+            }
         }
-        let units = self.gpu.upload(&units)?;
-        self.directions.push((key, units.clone()));
-        Ok(units)
+        let uploaded = self.gpu.upload(&values)?;
+        self.directions.push((key, uploaded.clone()));
+        Ok(uploaded)
     }
 }
 
@@ -181,7 +183,7 @@ impl KvCache for PagedCache {
             ..Shift::default()
         };
         for (index, turn) in turns.iter().enumerate() {
-            let directions = self.directions(turn.directions)?;
+            let directions = self.directions(turn)?;
             (shift.directions[index], shift.strengths[index]) =
                 (self.gpu.address(&directions)?, turn.strength);
         }

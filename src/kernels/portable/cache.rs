@@ -26,11 +26,11 @@ impl Cache {
         Ok(Self { shape, stored, layers })
     }
 
-    fn turn(&self, &Turn { part, slots, directions, strength }: &Turn) -> Result<()> {
+    fn turn(&self, &Turn { part, slots, directions, strength, is_weighted }: &Turn) -> Result<()> {
         let directions =
             Tensor::from_slice(&directions[..], &self.shape.dims(), self.stored.device())?;
-        let shifted =
-            turn(&self.read(part, slots)?, &directions.unsqueeze(1)?, Push::Opposing(strength))?;
+        let push = if is_weighted { Push::Weighted(strength) } else { Push::Opposing(strength) };
+        let shifted = turn(&self.read(part, slots)?, &directions.unsqueeze(1)?, push)?;
         for (index, layer) in self.layers.iter().enumerate() {
             scatter(&layer[part as usize], slots, &shifted.get(index)?)?;
         }

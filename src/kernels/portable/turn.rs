@@ -7,18 +7,21 @@ pub enum Push {
     Even(f32),
     /// Up to twice as strong, for a vector that points away from the direction.
     Opposing(f32),
+    /// As `Opposing`, times the length of the direction.
+    Weighted(f32),
 }
 
 /// Over the last dimension. `toward` is broadcast to `x`.
 pub fn turn(x: &Tensor, toward: &Tensor, push: Push) -> Result<Tensor> {
-    let (heading, toward) = (unit(x)?, unit(toward)?);
+    let (heading, way) = (unit(x)?, unit(toward)?);
+    let opposing = |strength: f32| {
+        let opposition = heading.broadcast_mul(&way)?.sum_keepdim(D::Minus1)?.neg()?.relu()?;
+        (opposition + 1.0)? * f64::from(strength)
+    };
     let push = match push {
-        Push::Even(strength) => (toward * f64::from(strength))?,
-        Push::Opposing(strength) => {
-            let opposition =
-                heading.broadcast_mul(&toward)?.sum_keepdim(D::Minus1)?.neg()?.relu()?;
-            ((opposition + 1.0)? * f64::from(strength))?.broadcast_mul(&toward)?
-        }
+        Push::Even(strength) => (&way * f64::from(strength))?,
+        Push::Opposing(strength) => opposing(strength)?.broadcast_mul(&way)?,
+        Push::Weighted(strength) => opposing(strength)?.broadcast_mul(toward)?,
     };
     unit(&heading.broadcast_add(&push)?)?.broadcast_mul(&length(x)?)
 }
@@ -27,7 +30,7 @@ fn length(x: &Tensor) -> Result<Tensor> {
     x.sqr()?.sum_keepdim(D::Minus1)?.sqrt()
 }
 
-/// A zero vector stays zero.
+/// A zero vector stays zero. The floor comes before the root, whose gradient at zero is infinite.
 fn unit(x: &Tensor) -> Result<Tensor> {
-    x.broadcast_div(&length(x)?.maximum(1e-12)?)
+    x.broadcast_div(&x.sqr()?.sum_keepdim(D::Minus1)?.maximum(1e-24)?.sqrt()?)
 }

@@ -99,7 +99,8 @@ impl<'a> Extractor<'a> {
             direction(text, Part::Value)?,
         ]
         .map(Vec::into);
-        Ok(Directions { shape, vectors, strengths, model: identity.name.clone(), provenance })
+        let model = identity.name.clone();
+        Ok(Directions { shape, vectors, is_weighted: false, strengths, model, provenance })
     }
 
     /// The objects alone, less the background alone, averaged over the image positions.

@@ -67,7 +67,7 @@ struct Place {
 struct Shift {
     uint16_t* cache;
     const Place* places;
-    const float* directions[MOST_TURNS];  // Each `[layers, kv_heads, head_dim]`, of length one or zero.
+    const float* directions[MOST_TURNS];  // Each `[layers, kv_heads, head_dim]`, as long as each head's weight.
     float strengths[MOST_TURNS];
     uint64_t plane_slots;
     uint32_t layers;
@@ -101,7 +101,8 @@ DEVICE void shift(const Shift& a) {
         if (!(place.turns >> turn & 1)) continue;
         const float* direction = a.directions[turn] + index * a.head_dim;
         for (uint32_t i = 0; i < EACH; i++) toward[i] = has(i) ? direction[i * WARP + lane] : 0.f;
-        const float push = a.strengths[turn] * (1.f + fmaxf(0.f, -dot(x, toward)));
+        const float cosine = dot(x, toward) * inverse(sqrtf(dot(toward, toward)));
+        const float push = a.strengths[turn] * (1.f + fmaxf(0.f, -cosine));
         for (uint32_t i = 0; i < EACH; i++) x[i] += push * toward[i];
         const float gain = inverse(sqrtf(dot(x, x)));
         for (uint32_t i = 0; i < EACH; i++) x[i] *= gain;
