@@ -2,11 +2,13 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::device::DeviceArgs;
 use crate::executor::{Profile, weights_must_fit};
+use crate::kernels::Kernels;
 use crate::model::{self, Model};
 use crate::prompt::Prompter;
 
@@ -69,8 +71,16 @@ impl ModelArgs {
     }
 
     pub fn load(&self) -> Result<(Model, Prompter)> {
+        self.load_on(|kernels| kernels)
+    }
+
+    /// On what `adapt` makes of the chosen kernels.
+    pub fn load_on(
+        &self,
+        adapt: fn(Arc<dyn Kernels>) -> Arc<dyn Kernels>,
+    ) -> Result<(Model, Prompter)> {
         let placement = self.device.placement()?;
-        let kernels = placement.kernels(&self.kernels)?;
+        let kernels = adapt(placement.kernels(&self.kernels)?);
         tracing::info!(
             device = Profile::of(kernels.device())?.name,
             dtype = kernels.precision().name(),

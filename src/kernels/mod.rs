@@ -11,6 +11,7 @@ mod cpu;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod devices;
+mod differentiable;
 mod portable;
 mod sampling;
 mod transfer;
@@ -21,7 +22,8 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use devices::{Memory, memory, open_cuda, portable, portable_int8, tuned};
-pub use portable::{OpenAttention, Push, turn};
+pub use differentiable::differentiable;
+pub use portable::{Continuation, OpenAttention, Push, turn};
 pub use sampling::{
     Adjustments, Bias, Draw, Drawn, Filters, Logprobs, Penalty, Pick, Sampler, Scored, best,
     likeliest, log_softmax,

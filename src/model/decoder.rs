@@ -262,7 +262,9 @@ impl Decoder {
             qkv = keys.of_heads(&qkv, heads..heads + kv_heads, head_dim)?;
         }
         if let Some(scales) = query_scales {
-            qkv.slice_set(&qkv.narrow(1, 0, heads * head_dim)?.broadcast_mul(scales)?, 1, 0)?;
+            let queries = qkv.narrow(1, 0, heads * head_dim)?.broadcast_mul(scales)?;
+            let rest = qkv.narrow(1, heads * head_dim, 2 * kv_heads * head_dim)?;
+            qkv = Tensor::cat(&[queries, rest], 1)?.contiguous()?;
         }
         Ok(qkv)
     }

@@ -15,10 +15,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use image::RgbImage;
 
-use crate::kernels::{BLOCK_TOKENS, BlockId, CacheShape, Kernels, KvCache, Sampler, Segment};
+use crate::kernels::{
+    BLOCK_TOKENS, BlockId, CacheShape, Continuation, Kernels, KvCache, Part, Sampler, Segment,
+};
 use crate::prompt::{Position, Prompt, Prompter, Tile};
 use decoder::Decoder;
 use families::Family;
@@ -181,6 +183,31 @@ impl Model {
         cache: &mut dyn KvCache,
     ) -> Result<()> {
         self.forward(&self.opening(prompt, prompt.stem_len(), tiles, blocks)?, cache).map(drop)
+    }
+
+    /// Its keys and its values, each `[layers, tokens, kv_heads, head_dim]` in f32.
+    pub fn read_stem(&self, prompt: &Prompt) -> Result<[Tensor; 2]> {
+        // With the blocks in order, a position is its own slot.
+        let blocks = Vec::from_iter(0..prompt.stem_len().div_ceil(BLOCK_TOKENS) as BlockId);
+        let slots = Vec::from_iter(0..prompt.stem_len() as u32);
+        let mut cache = self.kv_cache(blocks.len())?;
+        self.prefill_stem(prompt, &self.encode_all(prompt)?, &blocks, &mut *cache)?;
+        Ok([cache.read(Part::Key, &slots)?, cache.read(Part::Value, &slots)?])
+    }
+
+    /// The logits that each token of `answer` is drawn from, in f32, if the stem is as given.
+    pub fn answer_logits(
+        &self,
+        prompt: &Prompt,
+        answer: &[u32],
+        mut stem: Continuation,
+    ) -> Result<Tensor> {
+        let fed = [&prompt.tokens[prompt.stem_len()..], &answer[..answer.len() - 1]].concat();
+        let mut batch = Batch::new(self.upload_ids(&fed)?);
+        let tokens = prompt.stem_len()..prompt.stem_len() + fed.len();
+        batch.add(prompt, Segment { tokens, blocks: &[] });
+        batch.logit_rows.extend(0..fed.len() as u32);
+        self.forward(&batch, &mut stem)?.expect("it has logit rows").to_dtype(DType::F32)
     }
 
     /// `[layers, width]`, at the prompt's last token.

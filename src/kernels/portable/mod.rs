@@ -1,21 +1,24 @@
 //! Every operation in plain candle operations.
 
 pub mod cache;
+mod continuation;
 mod linear;
 mod open;
 mod turn;
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops;
 use candle_nn::rotary_emb::rope_thd;
 
+use super::differentiable::with_gradient;
 use super::{
     CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Precision, Projection, Rotation,
     WindowAttention,
 };
 
+pub use continuation::Continuation;
 pub use open::OpenAttention;
 pub use turn::{Push, turn};
 
@@ -131,7 +134,11 @@ impl Rotor {
     /// `x` is `[tokens, heads, head_dim]`.
     fn rotate(&self, x: &Tensor) -> Result<Tensor> {
         let (cos, sin) = (self.cos.to_dtype(x.dtype())?, self.sin.to_dtype(x.dtype())?);
-        rope_thd(&x.contiguous()?.unsqueeze(0)?, &cos, &sin)?.squeeze(0)
+        let rotate = move |x: &Tensor, sin: &Tensor| {
+            rope_thd(&x.contiguous()?.unsqueeze(0)?, &cos, sin)?.squeeze(0)
+        };
+        let rotated = rotate(&x.detach(), &sin)?;
+        with_gradient(x, rotated, move |gradient| rotate(gradient, &sin.neg()?))
     }
 }
 
@@ -155,9 +162,17 @@ fn scores(q: &Tensor, k: &Tensor) -> Result<Tensor> {
 fn mix(scores: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
     let ((heads, rows, context), (_, kv_heads, head_dim)) = (scores.dims3()?, v.dims3()?);
     let scores = mask.map_or(Ok(scores.clone()), |mask| scores.broadcast_add(mask))?;
-    let weights = ops::softmax_last_dim(&scores)?.to_dtype(v.dtype())?;
+    let weights = softmax(&scores)?.to_dtype(v.dtype())?;
     let mixed = weights.reshape((kv_heads, (), context))?.matmul(&grouped(v, kv_heads)?)?;
     mixed.reshape((heads, rows, head_dim))?.transpose(0, 1)?.reshape((rows, heads * head_dim))
+}
+
+fn softmax(scores: &Tensor) -> Result<Tensor> {
+    let weights = ops::softmax_last_dim(&scores.detach())?;
+    with_gradient(scores, weights.clone(), move |gradient| {
+        let weighted = (gradient * &weights)?;
+        &weighted - weights.broadcast_mul(&weighted.sum_keepdim(D::Minus1)?)?
+    })
 }
 
 fn grouped(x: &Tensor, kv_heads: usize) -> Result<Tensor> {
