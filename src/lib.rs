@@ -12,6 +12,7 @@ mod eval;
 mod executor;
 mod fidelity;
 mod files;
+mod fit;
 mod journal;
 mod kernels;
 mod labels;

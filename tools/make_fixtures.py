@@ -6,12 +6,24 @@ Two things there are never remade. `formats` holds one file of each stored forma
 released. `families/qwen-vl.json` holds the answers of that model's own published code.
 """
 
-from fixtures import authors, decoding, deepseek, extraction, llava, qwen2_vl, qwen_vl, smolvlm
+from fixtures import (
+    authors,
+    decoding,
+    deepseek,
+    extraction,
+    fitting,
+    llava,
+    qwen2_vl,
+    qwen_vl,
+    smolvlm,
+)
 from fixtures.common import make_pictures, seeded
 
 if __name__ == "__main__":
     make_pictures()
-    extraction.make_extraction(smolvlm.make())
+    tiny = smolvlm.make()
+    extraction.make_extraction(tiny)
+    fitting.make(tiny)
     extraction.make_masks(seeded("masks"))
     extraction.make_aggregates(seeded("aggregates"))
     for module in (authors, decoding, deepseek, llava, qwen_vl, qwen2_vl):

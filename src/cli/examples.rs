@@ -17,14 +17,18 @@ pub const CAPTION: &str = "Examples:
   pti caption photos --verify rewrite --out captions.csv
   pti caption photos --prompt 'What is on the table?' --out answers.jsonl";
 
+pub const FIT: &str = "Examples:
+  pti fit --images photos --out mine.safetensors
+  pti fit --images photos --instances instances.json --captions captions.json --out mine.safetensors";
+
 pub const EXTRACT: &str = "Examples:
   pti extract --images photos --instances instances.json --captions captions.json --out mine.safetensors
   pti extract --images photos --labels yolo-labels --names classes.txt --out mine.safetensors
   pti extract --method vti --images photos --pairs pairs.jsonl --out vti.safetensors";
 
 pub const EVAL: &str = r#"Examples:
-  pti eval chair --images photos --arm '{"value": 0.3}' --out run
-  pti eval chair --images photos --instances instances.json --arm '{"value": 0.3}' --out run
+  pti eval chair --images photos --out run
+  pti eval chair --images photos --instances instances.json --directions mine.safetensors --out run
   pti eval chair --images photos --instances instances.json --arm '{"pti": false, "verify": "rewrite"}' --out run
   pti eval pope --images photos --questions coco_pope_random.json --url http://127.0.0.1:8000 --out run
   pti eval chair --instances instances.json --answers captions.jsonl --out run"#;
@@ -54,10 +58,21 @@ mod tests {
 
     #[test]
     fn every_example_parses() {
-        for line in
-            [OF_ALL, SERVE, CAPTION, EXTRACT, EVAL, TUNE, DIRECTIONS, BENCH, FIDELITY, COMPLETIONS]
-                .iter()
-                .flat_map(|text| text.lines().skip(1))
+        for line in [
+            OF_ALL,
+            SERVE,
+            CAPTION,
+            FIT,
+            EXTRACT,
+            EVAL,
+            TUNE,
+            DIRECTIONS,
+            BENCH,
+            FIDELITY,
+            COMPLETIONS,
+        ]
+        .iter()
+        .flat_map(|text| text.lines().skip(1))
         {
             let words = shlex::split(line.split(" > ").next().unwrap()).unwrap();
             let refusal = crate::cli::parser().try_get_matches_from(words).err();

@@ -13,6 +13,7 @@ mod eval;
 mod examples;
 mod extract;
 mod fidelity;
+mod fit;
 mod labels;
 mod loaded;
 mod logging;
@@ -39,7 +40,10 @@ enum Command {
     /// Describe photos, and show what is probably invented
     #[command(after_help = examples::CAPTION)]
     Caption(Box<caption::Args>),
-    /// Make a direction file from labelled photos
+    /// Learn a direction file from photos, with or without labels
+    #[command(after_help = examples::FIT)]
+    Fit(Box<fit::Args>),
+    /// Make a direction file from labelled photos, by the paper's method
     #[command(after_help = examples::EXTRACT)]
     Extract(extract::Args),
     /// Measure whether steering or checking helps, on a benchmark
@@ -112,6 +116,7 @@ fn dispatch(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(*args),
         Command::Caption(args) => caption::run(*args),
+        Command::Fit(args) => fit::run(*args),
         Command::Extract(args) => extract::run(args),
         Command::Eval(command) => eval::run(*command),
         Command::Tune(args) => tune::run(*args),

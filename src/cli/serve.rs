@@ -179,9 +179,9 @@ impl Args {
                 let why = tuning.map_or("They have not been tuned.", String::as_str);
                 tracing::info!(
                     "answers are the plain model's unless a request sets strengths, since those \
-                     stored with {name} are zero. {} To look for strengths that help, run `pti tune \
-                     --images PHOTOS --save tuned.safetensors --out search` with this server's \
-                     --model and --directions, and then serve with --directions tuned.safetensors. \
+                     stored with {name} are zero. {} To learn a shift that helps, run `pti fit \
+                     --images PHOTOS --out fitted.safetensors` with this server's --model, and then \
+                     serve with --directions fitted.safetensors. \
                      To have answers checked now, send \"verify\": \"rewrite\"",
                     why.escape_debug()
                 )
@@ -190,7 +190,9 @@ impl Args {
                 tracing::info!("steering by default with {}: {}", shift.name, shift.strengths)
             }
             None => {
-                tracing::warn!("there are no directions for this model, so it is served unsteered")
+                tracing::warn!(
+                    "there are no directions for this model, so it is served unsteered. `pti fit` can learn some"
+                )
             }
         }
         Ok(catalog)

@@ -1,12 +1,14 @@
 //! Puts a yes-or-no question about an answer's pictures to the model.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use futures_util::future::try_join_all;
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::answer::Running;
-use super::{Failure, Service};
+use super::{Conversation, Failure, Service};
 use crate::engine::{Request, Sampling, Stopping, Ticket};
 use crate::prompt::{Arrangement, Detail, Message, Picture, Prompt, PromptError};
 use crate::verify::{Name, log_odds_of_yes};
@@ -33,6 +35,23 @@ pub struct CheckWork {
     pub question_tokens: usize,
     /// Generated, and never sent.
     pub discarded_tokens: usize,
+}
+
+impl Service {
+    /// By question, the confidence that a check of the conversation's pictures would give.
+    pub async fn confidences(
+        self: &Arc<Self>,
+        conversation: &Conversation,
+        questions: impl IntoIterator<Item = String>,
+    ) -> anyhow::Result<HashMap<String, f64>> {
+        let asker = Asker::new(self, &conversation.pictures, None)?;
+        let calibration = self.catalog().checks.calibration;
+        let ask = async |question: String| {
+            let log_odds = asker.ask(&question, Arc::new(())).await?;
+            anyhow::Ok((question, calibration.confidence(log_odds)))
+        };
+        Ok(HashMap::from_iter(try_join_all(questions.into_iter().map(ask)).await?))
+    }
 }
 
 impl Asker {

@@ -17,8 +17,8 @@ const MOST_BRANCHES: usize = 80;
 /// Messages whose pictures have been read. It may be answered in several ways.
 pub struct Conversation {
     messages: Vec<Message>,
-    prompt: Arc<Prompt>,
-    pictures: Vec<Arc<Arrangement>>,
+    pub prompt: Arc<Prompt>,
+    pub(super) pictures: Vec<Arc<Arrangement>>,
 }
 
 pub struct Options {

@@ -19,7 +19,7 @@ use crate::steering::Library;
 use crate::verify::Checks;
 pub use answer::{Answer, Failure, Said, Update};
 pub use asker::CheckWork;
-pub use job::{Options, Refusal};
+pub use job::{Conversation, Options, Refusal};
 
 /// What comes with a loaded model.
 pub struct Service {

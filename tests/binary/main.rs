@@ -9,6 +9,7 @@ mod evaluation;
 mod extract;
 mod families;
 mod fetching;
+mod fit;
 mod harness;
 mod import;
 mod installing;

@@ -25,7 +25,7 @@ pub struct Local {
 }
 
 impl Local {
-    fn arm(&self, name: String, shift: Option<Shift>, extras: Extras) -> Arm {
+    pub fn arm(&self, name: String, shift: Option<Shift>, extras: Extras) -> Arm {
         let mut steering = shift.as_ref().map_or(
             json!({}),
             |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),

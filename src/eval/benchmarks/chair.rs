@@ -138,6 +138,21 @@ impl Chair {
         spans.into_iter().map(|(object, spans)| (!truth.contains(&object), spans)).collect()
     }
 
+    /// Each mention's bytes and object, with whether that object is in the photo.
+    pub fn mentions(
+        &self,
+        item: &Item,
+        text: &str,
+    ) -> impl Iterator<Item = (Range<usize>, usize, bool)> {
+        let (mentions, truth) = (self.source.read(text).0, &self.truths[item.truth]);
+        mentions.into_iter().map(|own| (own.span, own.object, truth.contains(&own.object)))
+    }
+
+    /// The names of the objects that are in the photo.
+    pub fn present(&self, item: &Item) -> Vec<&str> {
+        self.truths[item.truth].iter().map(|&object| self.source.name(object)).collect()
+    }
+
     /// Of the drawn captions, cut to the fewest words that keep `recall`, or whole if none do.
     pub fn cut_to_recall(&self, captions: &[Caption], draw: &[usize], recall: f64) -> Scores {
         let drawn = || draw.iter().map(|&photo| &captions[photo]);

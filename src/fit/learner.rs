@@ -1,0 +1,115 @@
+//! How the directions should change, for one lesson.
+
+use std::collections::BTreeSet;
+
+use candle_core::{D, Device, Result, Tensor, Var};
+use candle_nn::ops::{log_softmax, softmax};
+
+use super::Lesson;
+use crate::kernels::{Continuation, Push, turn};
+use crate::model::Model;
+use crate::prompt::Prompt;
+
+/// Rewards are weighed by chances that are sharpened so, since greedy answers are what is served best.
+const TEMPERATURE: f64 = 0.7;
+
+/// A token whose logit is always this far below the best is left out of the loss.
+const NEGLIGIBLE: f32 = 7.0;
+
+/// A model on [`crate::kernels::differentiable`] kernels.
+pub struct Learner(pub Model);
+
+impl Learner {
+    /// Of the lesson's loss. Both it and `weights` are the four weighted tensors of a direction file,
+    /// one after another.
+    pub fn gradient(&self, lesson: &Lesson, weights: &[f32]) -> Result<Vec<f32>> {
+        let directions = Var::from_tensor(&self.directions(weights)?)?;
+        let gradients = self.loss(lesson, &directions)?.backward()?;
+        gradients.get(&directions).expect("the loss depends on them").flatten_all()?.to_vec1()
+    }
+
+    /// `[image or text, key or value, layers, kv_heads, head_dim]`
+    pub(super) fn directions(&self, weights: &[f32]) -> Result<Tensor> {
+        let [layers, kv_heads, head_dim] = self.0.identity.shape.dims();
+        self.upload(Tensor::from_slice(weights, (2, 2, layers, kv_heads, head_dim), &Device::Cpu)?)
+    }
+
+    /// The pull toward the plain model, less the reward that the shifted one can expect.
+    pub(super) fn loss(&self, lesson: &Lesson, directions: &Tensor) -> Result<Tensor> {
+        let Lesson { prompt, answer, rewards, pull } = lesson;
+        let stem = by_layer(self.0.read_stem(prompt)?)?;
+        let shifted =
+            self.0.answer_logits(prompt, answer, self.shift(&stem, prompt, directions)?)?;
+        let plain = self.0.answer_logits(prompt, answer, stem)?;
+
+        let mut tokens = BTreeSet::from_iter(rewards.iter().map(|reward| reward.token));
+        tokens.extend(likely_tokens(&plain)?);
+        tokens.extend(likely_tokens(&shifted)?);
+        let tokens = Vec::from_iter(tokens);
+        let mut table = vec![0f32; answer.len() * tokens.len()];
+        for reward in rewards {
+            let column = tokens.binary_search(&reward.token).expect("it was added");
+            table[reward.place * tokens.len() + column] += reward.amount;
+        }
+        let table = self.upload(Tensor::from_vec(table, (answer.len(), ()), &Device::Cpu)?)?;
+        let columns = self.0.upload_ids(&tokens)?;
+        let plain = plain.index_select(&columns, 1)?;
+        let shifted = shifted.index_select(&columns, 1)?;
+
+        let chances = softmax(&(&shifted / TEMPERATURE)?, D::Minus1)?;
+        let expected_reward = (chances * table)?.sum_all()?;
+        (divergence(&shifted, &plain)? * *pull)? - expected_reward
+    }
+
+    /// What [`crate::steering::Shift::apply`] does to a cache, at strengths of one.
+    fn shift(
+        &self,
+        stem: &Continuation,
+        prompt: &Prompt,
+        directions: &Tensor,
+    ) -> Result<Continuation> {
+        const IMAGE: u32 = 0;
+        const TEXT: u32 = 1;
+        const NEITHER: u32 = 2;
+        let mut kinds = vec![NEITHER; prompt.stem_len()];
+        kinds[prompt.stem_len() - 1] = TEXT;
+        prompt.image_positions().for_each(|position| kinds[position] = IMAGE);
+        let kinds = self.0.upload_ids(&kinds)?;
+        let by_kind = directions.pad_with_zeros(0, 0, 1)?;
+
+        let mut layers = Vec::new();
+        for (layer, parts) in stem.0.iter().enumerate() {
+            let own = by_kind.get_on_dim(2, layer)?;
+            let turned = |part: usize| {
+                let toward = own.get_on_dim(1, part)?.contiguous()?.index_select(&kinds, 0)?;
+                turn(&parts[part], &toward, Push::Weighted(1.0))
+            };
+            layers.push([turned(0)?, turned(1)?]);
+        }
+        Ok(Continuation(layers))
+    }
+
+    fn upload(&self, tensor: Tensor) -> Result<Tensor> {
+        self.0.kernels().upload(&tensor)
+    }
+}
+
+fn by_layer([keys, values]: [Tensor; 2]) -> Result<Continuation> {
+    let layers = (0..keys.dim(0)?).map(|layer| Ok([keys.get(layer)?, values.get(layer)?]));
+    layers.collect::<Result<_>>().map(Continuation)
+}
+
+fn likely_tokens(logits: &Tensor) -> Result<Vec<u32>> {
+    let mut tokens = Vec::new();
+    for row in logits.to_vec2::<f32>()? {
+        let floor = row.iter().copied().fold(f32::MIN, f32::max) - NEGLIGIBLE;
+        tokens.extend((0..).zip(row).filter(|&(_, logit)| logit > floor).map(|(token, _)| token));
+    }
+    Ok(tokens)
+}
+
+/// The mean of the two Kullback–Leibler divergences, summed over the rows of logits.
+fn divergence(one: &Tensor, other: &Tensor) -> Result<Tensor> {
+    let (one, other) = (log_softmax(one, D::Minus1)?, log_softmax(other, D::Minus1)?);
+    ((one.exp()? - other.exp()?)? * (one - other)?)?.sum_all()? / 2.0
+}

@@ -1,0 +1,183 @@
+//! Learns directions by gradient, with the model frozen. In each round the model captions some photos
+//! under the directions so far, and they are moved toward the real objects and away from the invented.
+
+mod adam;
+mod learner;
+mod rewards;
+mod teacher;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::eval::Item;
+use crate::files;
+use crate::parallel::in_parallel;
+use crate::progress::Progress;
+use crate::prompt::Prompt;
+use crate::steering::{Directions, FINGERPRINT, PHOTOS, Shift, Strengths};
+use adam::Adam;
+pub use learner::Learner;
+use rewards::Reward;
+use teacher::Sitting;
+pub use teacher::Teacher;
+
+const PHOTOS_IN_A_ROUND: usize = 80;
+const LESSONS_IN_A_STEP: usize = 4;
+
+/// It holds for the first third of the rounds, and then falls evenly toward zero.
+const LEARNING_RATE: f32 = 0.004;
+
+const STATE_VERSION: u32 = 1;
+
+/// An answer that the model gave, with what is to change in it.
+pub struct Lesson {
+    prompt: Arc<Prompt>,
+    /// At least one token.
+    answer: Vec<u32>,
+    rewards: Vec<Reward>,
+    /// What it costs to diverge from the plain model.
+    pull: f64,
+}
+
+pub struct Fit<'a> {
+    pub teacher: Teacher<'a>,
+    pub learner: &'a Learner,
+    pub photos: &'a [Item],
+    pub rounds: usize,
+    pub seed: u64,
+}
+
+/// All that a killed fit needs to go on.
+#[derive(Deserialize, Serialize)]
+struct State {
+    format_version: u32,
+    settings: Map<String, Value>,
+    rounds_done: usize,
+    adam: Adam,
+}
+
+impl Fit<'_> {
+    /// It saves its state at `path` after each round, and resumes one that has the same `settings`.
+    pub fn run(&self, path: &Path, settings: Map<String, Value>) -> Result<Directions> {
+        let mut state = self.resume(path, settings)?;
+        let rounds_left = self.rounds.saturating_sub(state.rounds_done);
+        let progress = Progress::new(rounds_left * self.round_size(), "photos");
+        while state.rounds_done < self.rounds {
+            let by_photo = self.lessons(state.rounds_done, &state.adam)?;
+            self.learn(&by_photo, self.rate(state.rounds_done), &mut state.adam, &progress)?;
+            state.rounds_done += 1;
+            files::write(path, &serde_json::to_vec(&state)?)?;
+        }
+        Ok(self.directions(&state.adam))
+    }
+
+    fn resume(&self, path: &Path, settings: Map<String, Value>) -> Result<State> {
+        let shape = self.learner.0.identity.shape;
+        if !path.exists() {
+            let adam = Adam::new(shape);
+            return Ok(State { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
+        }
+        let (state, file): (State, _) = (files::read_json(path)?, path.display());
+        for (name, value) in &settings {
+            ensure!(
+                state.settings.get(name) == Some(value),
+                "{file} holds a fit with other `{name}`. Choose another --out"
+            );
+        }
+        ensure!(
+            state.format_version == STATE_VERSION && state.adam.fits(shape),
+            "{file} is damaged, or is from a later release"
+        );
+        tracing::info!("{} of {} rounds are saved", state.rounds_done, self.rounds);
+        Ok(state)
+    }
+
+    fn round_size(&self) -> usize {
+        PHOTOS_IN_A_ROUND.min(self.photos.len())
+    }
+
+    fn rate(&self, round: usize) -> f32 {
+        let share_left = 1.0 - round as f32 / self.rounds as f32;
+        LEARNING_RATE * (1.5 * share_left).min(1.0)
+    }
+
+    /// The photos come in a new order on each pass over them.
+    fn photo(&self, number: usize) -> &Item {
+        let pass = (number / self.photos.len()) as u64;
+        let mut order = Vec::from_iter(self.photos);
+        order.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed.wrapping_add(pass)));
+        order[number % self.photos.len()]
+    }
+
+    /// Each photo's, in order. The engine answers them in batches.
+    fn lessons(&self, round: usize, adam: &Adam) -> Result<Vec<Vec<Lesson>>> {
+        let shift = &Shift::stored("fitted".into(), self.directions(adam));
+        let numbers = round * self.round_size()..(round + 1) * self.round_size();
+        let sitting = |number| Sitting { item: self.photo(number), number, shift };
+        let by_number = Mutex::new(BTreeMap::new());
+        let teacher = &self.teacher;
+        let at_once = teacher.service.most_sequences();
+        in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
+            let photo = sitting.item.photo.display();
+            let own =
+                teacher.lessons(sitting).with_context(|| format!("cannot learn from {photo}"))?;
+            by_number.lock().expect("nothing panics while it is held").insert(sitting.number, own);
+            Ok(())
+        })?;
+        Ok(by_number.into_inner().expect("nothing panicked").into_values().collect())
+    }
+
+    fn learn(
+        &self,
+        by_photo: &[Vec<Lesson>],
+        rate: f32,
+        adam: &mut Adam,
+        progress: &Progress,
+    ) -> Result<()> {
+        let (mut sum, mut count) = (vec![0.0; adam.weights.len()], 0);
+        for lessons in by_photo {
+            for lesson in lessons {
+                let gradient = self.learner.gradient(lesson, &adam.weights)?;
+                sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
+                count += 1;
+            }
+            if count >= LESSONS_IN_A_STEP {
+                adam.step(&sum, rate, self.learner.0.identity.shape)?;
+                sum.fill(0.0);
+                count = 0;
+            }
+            progress.advance();
+        }
+        Ok(())
+    }
+
+    fn directions(&self, adam: &Adam) -> Directions {
+        let model = &self.learner.0.identity;
+        let size = adam.weights.len() / 4;
+        let digests = Vec::from_iter(self.photos.iter().map(|item| &*item.digest));
+        let method = if self.teacher.labels.is_some() { "fit" } else { "fit, with no labels" };
+        Directions {
+            shape: model.shape,
+            vectors: std::array::from_fn(|index| adam.weights[index * size..][..size].into()),
+            is_weighted: true,
+            strengths: Strengths::ONES,
+            model: model.name.clone(),
+            provenance: BTreeMap::from([
+                (FINGERPRINT.into(), model.fingerprint.clone()),
+                (PHOTOS.into(), digests.join(" ")),
+                ("method".into(), method.into()),
+                ("rounds".into(), self.rounds.to_string()),
+            ]),
+        }
+    }
+}

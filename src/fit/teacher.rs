@@ -1,0 +1,160 @@
+//! Makes lessons from the model's own answers, under the directions as they are so far.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+
+use super::Lesson;
+use super::rewards::Spotter;
+use crate::engine::{FinishReason, Sampling};
+use crate::eval::Item;
+use crate::eval::benchmarks::Chair;
+use crate::kernels::Logprobs;
+use crate::prompt::{Detail, Message, Picture, decode_picture};
+use crate::service::{self, Conversation, Options, Said, Service};
+use crate::steering::Shift;
+
+/// Besides the user's own, so that the directions do not learn one prompt.
+const LONG_PROMPTS: [&str; 2] =
+    ["Describe this image in detail.", "Write a detailed description of this photo."];
+const SHORT_PROMPTS: [&str; 3] = [
+    "Describe this image in one sentence.",
+    "What is in this picture?",
+    "Describe the image briefly.",
+];
+
+/// The answers to these are to stay as they are.
+const OTHER_PROMPTS: [&str; 11] = [
+    "What text can you read in the image?",
+    "Is there a person in the image?",
+    "How many people are there?",
+    "What are the main colours?",
+    "Is there a chair in the image?",
+    "Where was this taken?",
+    "Give this picture a title.",
+    "Is there a car in the image?",
+    "What is on the left?",
+    "Is there a bottle in the image?",
+    "What time of day is it, and how can you tell?",
+];
+
+/// One photo in this many gets a short caption too, and one in this many another question.
+const SHORT_EVERY: usize = 8;
+const OTHER_EVERY: usize = 5;
+const SHORT_TOKENS: usize = 32;
+
+/// One photo in this many is read as the server reads it by default, which is slower than `low`.
+const AUTO_EVERY: usize = 7;
+
+/// What a caption's divergence from the plain model costs, and what that of another answer does.
+const CAPTION_PULL: f64 = 0.03;
+const OTHER_PULL: f64 = 0.3;
+
+/// The tokens at each place that can be rewarded.
+const ALTERNATIVES: usize = 20;
+
+pub struct Teacher<'a> {
+    pub service: &'a Arc<Service>,
+    pub labels: Option<&'a Chair>,
+    pub detail: Detail,
+    pub max_tokens: usize,
+}
+
+/// One photo's turn.
+pub struct Sitting<'a> {
+    pub item: &'a Item,
+    /// How many came before it, which decides how it is asked.
+    pub number: usize,
+    pub shift: &'a Shift,
+}
+
+enum Exercise<'a> {
+    Caption { prompt: &'a str, max_tokens: usize },
+    Other { prompt: &'a str },
+}
+
+impl Teacher<'_> {
+    pub fn lessons(&self, sitting: &Sitting) -> Result<Vec<Lesson>> {
+        let pixels = decode_picture(&std::fs::read(&sitting.item.photo)?)?;
+        let is_auto = (sitting.number + 1).is_multiple_of(AUTO_EVERY);
+        let detail = if is_auto { Detail::Auto } else { self.detail };
+        let read = |prompt| {
+            let message = Message::about(Picture::Pixels(pixels.clone()), detail, prompt);
+            self.service.read(vec![message])
+        };
+        let lesson = async |exercise| match exercise {
+            Exercise::Caption { prompt, max_tokens } => {
+                self.caption(sitting, &read(prompt)?, max_tokens).await
+            }
+            Exercise::Other { prompt } => self.other(&read(prompt)?).await,
+        };
+        service::wait_for(try_join_all(self.exercises(sitting).into_iter().map(lesson)))
+    }
+
+    fn exercises<'a>(&self, &Sitting { item, number, .. }: &Sitting<'a>) -> Vec<Exercise<'a>> {
+        let in_turn = |prompts: &[&'a str], every: usize| prompts[number / every % prompts.len()];
+        let prompt =
+            if number.is_multiple_of(2) { &item.question } else { in_turn(&LONG_PROMPTS, 2) };
+        let mut exercises = vec![Exercise::Caption { prompt, max_tokens: self.max_tokens }];
+        if number.is_multiple_of(SHORT_EVERY) {
+            let prompt = in_turn(&SHORT_PROMPTS, SHORT_EVERY);
+            exercises.push(Exercise::Caption { prompt, max_tokens: SHORT_TOKENS });
+        }
+        if number.is_multiple_of(OTHER_EVERY) {
+            exercises.push(Exercise::Other { prompt: in_turn(&OTHER_PROMPTS, OTHER_EVERY) });
+        }
+        exercises
+    }
+
+    async fn caption(
+        &self,
+        sitting: &Sitting<'_>,
+        conversation: &Conversation,
+        max_tokens: usize,
+    ) -> Result<Lesson> {
+        let draws = self.answer(conversation, Some(sitting.shift), max_tokens).await?;
+        let catalog = self.service.catalog();
+        let spotter = Spotter {
+            labels: self.labels.map(|labels| (labels, sitting.item)),
+            names: &catalog.checks.names,
+            vocabulary: &self.service.prompter.vocabulary,
+        };
+        let namings = spotter.read(&draws);
+        let confidences = self.service.confidences(conversation, namings.questions()).await?;
+        let rewards = namings.rewards(&confidences);
+        Ok(Lesson { rewards, ..unrewarded(conversation, &draws, CAPTION_PULL) })
+    }
+
+    async fn other(&self, conversation: &Conversation) -> Result<Lesson> {
+        let draws = self.answer(conversation, None, SHORT_TOKENS).await?;
+        Ok(unrewarded(conversation, &draws, OTHER_PULL))
+    }
+
+    async fn answer(
+        &self,
+        conversation: &Conversation,
+        shift: Option<&Shift>,
+        max_tokens: usize,
+    ) -> Result<Vec<Logprobs>> {
+        let options = Options {
+            shift: shift.cloned(),
+            sampling: Sampling { top_logprobs: Some(ALTERNATIVES), ..Sampling::GREEDY },
+            ..Options::GREEDY
+        };
+        let job = self.service.prepare(conversation, options, &self.service.catalog())?;
+        let Said { mut logprobs, finish, .. } =
+            job.start_up_to(max_tokens)?.gather().await?.remove(0);
+        // The token that ends a turn is not reported, and when to end is to be learned too.
+        if let Some(FinishReason::Stop) = finish {
+            let end = self.service.prompter.vocabulary.turn_ends[0];
+            logprobs.push(Logprobs { chosen: (end, 0.0), top: Vec::new() });
+        }
+        Ok(logprobs)
+    }
+}
+
+fn unrewarded(conversation: &Conversation, draws: &[Logprobs], pull: f64) -> Lesson {
+    let answer = draws.iter().map(|draw| draw.chosen.0).collect();
+    Lesson { prompt: conversation.prompt.clone(), answer, rewards: Vec::new(), pull }
+}

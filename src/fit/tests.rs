@@ -1,0 +1,183 @@
+//! Gradients and rewards. `tests/binary` runs whole fits.
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::rewards::Spotter;
+use super::*;
+use crate::eval::benchmarks::{Chair, Reader};
+use crate::kernels::{self, BLOCK_TOKENS, Kernels, Logprobs, Precision, Segment, differentiable};
+use crate::labels::{Labels, Objects};
+use crate::model::{self, Batch, Options};
+use crate::prompt::{Detail, Message, Picture, Prompter, decode_picture};
+use crate::steering::length;
+use crate::verify::Names;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+fn portable() -> Arc<dyn Kernels> {
+    kernels::portable(Device::Cpu, DType::F32)
+}
+
+fn all_kernels() -> Vec<Arc<dyn Kernels>> {
+    let tuned = kernels::tuned(&Device::Cpu, Precision::Float(DType::F32), 1).unwrap();
+    [vec![portable()], tuned].concat()
+}
+
+fn load(folder: &Path, kernels: Arc<dyn Kernels>) -> (Learner, Prompter) {
+    let options = Options { name: folder.display().to_string(), ..Options::default() };
+    let (model, prompter) = model::load(&options, differentiable(kernels)).unwrap();
+    (Learner(model), prompter)
+}
+
+fn tiny(kernels: Arc<dyn Kernels>) -> (Learner, Prompter) {
+    load(&Path::new(FIXTURES).join("tiny"), kernels)
+}
+
+fn pytorchs(name: &str) -> Tensor {
+    let file =
+        candle_core::safetensors::load(format!("{FIXTURES}/lesson.safetensors"), &Device::Cpu);
+    file.unwrap().remove(name).unwrap()
+}
+
+fn flat(tensor: Tensor) -> Vec<f32> {
+    tensor.flatten_all().unwrap().to_vec1().unwrap()
+}
+
+/// That of `tools/fixtures/fitting.py`, less the tokens that the model lacks.
+fn lesson(prompter: &Prompter) -> Lesson {
+    let bytes = std::fs::read(format!("{FIXTURES}/pictures/one.png")).unwrap();
+    let picture = Picture::Pixels(decode_picture(&bytes).unwrap());
+    let prompt = prompter.prepare(&[Message::about(picture, Detail::Auto, "What is it?")]).unwrap();
+    let known = prompter.vocabulary.len() as u32;
+    let answer = pytorchs("answer").to_dtype(DType::U32).unwrap().to_vec1::<u32>().unwrap();
+    let mut rewards = Vec::new();
+    for (place, row) in pytorchs("rewards").to_vec2().unwrap().into_iter().enumerate() {
+        rewards.extend((0..known).zip(row).map(|(token, amount)| Reward { place, token, amount }));
+    }
+    let answer = answer.into_iter().map(|token| token % known).collect();
+    Lesson { prompt: Arc::new(prompt), answer, rewards, pull: 0.1 }
+}
+
+fn loss(learner: &Learner, lesson: &Lesson, weights: &[f32]) -> f32 {
+    learner.loss(lesson, &learner.directions(weights).unwrap()).unwrap().to_scalar().unwrap()
+}
+
+fn distance(one: &[f32], other: &[f32]) -> f32 {
+    length(&Vec::from_iter(one.iter().zip(other).map(|(one, other)| one - other)))
+}
+
+#[test]
+fn the_gradient_is_pytorchs() {
+    let (weights, expected) = (flat(pytorchs("directions")), flat(pytorchs("gradient")));
+    for kernels in all_kernels() {
+        let (learner, prompter) = tiny(kernels.clone());
+        let gradient = learner.gradient(&lesson(&prompter), &weights).unwrap();
+        let error = distance(&gradient, &expected) / length(&expected);
+        assert!(error < 1e-3, "{} is off by {error}", kernels.name());
+    }
+}
+
+#[test]
+fn a_served_shift_is_the_one_that_was_learned() -> Result<()> {
+    for kernels in all_kernels() {
+        let (Learner(model), prompter) = tiny(kernels);
+        let prompt = lesson(&prompter).prompt;
+        let tensors = pytorchs("directions").flatten_to(1)?;
+        let shape = model.identity.shape;
+        let directions = Directions {
+            vectors: std::array::from_fn(|index| flat(tensors.get(index).unwrap()).into()),
+            is_weighted: true,
+            strengths: Strengths::ONES,
+            ..Directions::clone(&Shift::random(shape).directions)
+        };
+        let blocks = Vec::from_iter(0..prompt.tokens.len().div_ceil(BLOCK_TOKENS) as u32);
+        let mut cache = model.kv_cache(blocks.len())?;
+        model.prefill_stem(&prompt, &model.encode_all(&prompt)?, &blocks, &mut *cache)?;
+        Shift::stored(String::new(), directions).apply(&mut *cache, &prompt, &blocks)?;
+
+        let last = prompt.stem_len()..prompt.tokens.len();
+        let mut batch = Batch::new(model.upload_ids(&prompt.tokens[last.clone()])?);
+        batch.add(&prompt, Segment { tokens: last, blocks: &blocks });
+        batch.logit_rows.push(0);
+        let logits = model.forward(&batch, &mut *cache)?.unwrap();
+        let logprobs = flat(candle_nn::ops::log_softmax(&logits, 1)?);
+        assert!(distance(&logprobs, &flat(pytorchs("shifted").get(0)?)) < 0.01);
+    }
+    Ok(())
+}
+
+#[test]
+fn in_every_family_the_gradient_is_the_slope_of_the_loss() {
+    let mut folders = files::list(&Path::new(FIXTURES).join("families")).unwrap();
+    folders.retain(|path| path.is_dir());
+    assert!(!folders.is_empty());
+    for folder in folders {
+        let (learner, prompter) = load(&folder, portable());
+        let lesson = lesson(&prompter);
+        let count = Adam::new(learner.0.identity.shape).weights.len();
+        let weights = Vec::from_iter(flat(pytorchs("directions")).into_iter().cycle().take(count));
+        let gradient = learner.gradient(&lesson, &weights).unwrap();
+        let (expected, step) = (length(&gradient), 0.002);
+        let after = |step: f32| {
+            let moved = weights.iter().zip(&gradient).map(|(x, slope)| x + step * slope / expected);
+            loss(&learner, &lesson, &Vec::from_iter(moved))
+        };
+        let slope = (after(step) - after(-step)) / (2.0 * step);
+        assert!((slope / expected - 1.0).abs() < 0.01, "{folder:?}: {slope}, not {expected}");
+    }
+}
+
+#[test]
+fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
+    let (learner, prompter) = tiny(portable());
+    let (lesson, shape) = (lesson(&prompter), learner.0.identity.shape);
+    let mut adam = Adam::new(shape);
+    let before = loss(&learner, &lesson, &adam.weights);
+    for _ in 0..20 {
+        let gradient = learner.gradient(&lesson, &adam.weights).unwrap();
+        adam.step(&gradient, LEARNING_RATE, shape).unwrap();
+    }
+    assert!(loss(&learner, &lesson, &adam.weights) < before - 1.0);
+    let marks =
+        |head: &[f32]| String::from_iter(head.iter().map(|&x| if x == 0.0 { '0' } else { 'x' }));
+    let first_heads = adam.weights.chunks(adam.weights.len() / 4).map(|own| marks(&own[..16]));
+    let [key, value] = ["0000xxxx0000xxxx", "xxxxxxxxxxxxxxxx"];
+    assert_eq!(Vec::from_iter(first_heads), [key, value, key, value]);
+}
+
+#[test]
+fn an_object_is_rewarded_where_it_is_first_named_and_by_whether_it_is_there() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let coco = serde_json::json!({
+        "images": [{"id": 0, "file_name": "0"}],
+        "annotations": [{"image_id": 0, "category_id": 0}],
+        "categories": [{"id": 0, "name": "dog"}, {"id": 1, "name": "cat"}],
+    });
+    std::fs::write(&file, coco.to_string()).unwrap();
+    let labels = Labels::from_coco("".as_ref(), file.path()).unwrap();
+    let reader = Reader { objects: Objects::only(&labels.categories), is_official: false };
+    let (chair, items) = Chair::new(&labels, reader, "").unwrap();
+    let vocabulary = tiny(portable()).1.vocabulary;
+
+    // One byte is one token here, so that a place in the text is a place in the answer.
+    let text = "A dog, a cat, a lamp, a puppy, a cat and a ca.";
+    let token = |byte| (0..).find(|&token| vocabulary.bytes(token) == [byte]).unwrap();
+    let mut draws = Vec::from_iter(
+        text.bytes().map(|byte| Logprobs { chosen: (token(byte), 0.0), top: Vec::new() }),
+    );
+    draws[45].top.push((token(b't'), -100.0));
+    let names = &Names::default();
+    let spotter = Spotter { labels: Some((&chair, &items[0])), names, vocabulary: &vocabulary };
+    let namings = spotter.read(&draws);
+    let question = String::from("Does the image contain a lamp?");
+    assert_eq!(Vec::from_iter(namings.questions()), std::slice::from_ref(&question));
+
+    let rewards = namings.rewards(&HashMap::from([(question, 0.5)]));
+    let mut found =
+        Vec::from_iter(rewards.iter().map(|own| (own.place, (100.0 * own.amount).round())));
+    found.retain(|&(_, amount)| amount != 0.0);
+    // The last is for the seven tokens of ", a cat", which come twice.
+    assert_eq!(found, [(2, 50.0), (9, -100.0), (33, -20.0), (16, -35.0), (45, -20.0), (35, -2.0)]);
+}

@@ -1,0 +1,69 @@
+//! `pti fit`, from photos to a file that a server loads.
+
+use serde_json::json;
+
+use crate::harness::{CASES, Server, assert_has, fixture, pti, tensor, tokens_of, with};
+use crate::scoring::Desk;
+
+const FIT: &str = "fit --model tiny --dtype f32 --max-tokens 70";
+
+/// The photos differ only after their last pixel.
+fn desk(photos: usize) -> Desk {
+    let (desk, picture) = (Desk::new(), std::fs::read(fixture("pictures/wide.png")).unwrap());
+    std::fs::create_dir(desk.path("photos")).unwrap();
+    for index in 0..photos {
+        desk.write(&format!("photos/{index}.png"), [&picture[..], &[index as u8]].concat());
+    }
+    std::os::unix::fs::symlink(fixture("tiny"), desk.path("tiny")).unwrap();
+    desk
+}
+
+#[test]
+fn a_fit_that_is_not_confirmed_stores_zeros_and_its_directions() {
+    let desk = desk(40);
+    let printed = desk.run(&format!("{FIT} --images photos --rounds 1 --out mine.safetensors"), 0);
+    for part in
+        ["20/20 photos", "fitted/random", "not confirmed on 20 other photos", "model-judged"]
+    {
+        assert_has(&printed, part);
+    }
+    assert_has(&desk.read("mine.safetensors.fit/report.html"), "fitted");
+
+    let mut serve = pti("serve --model tiny --dtype f32 --directions mine.safetensors --port 0");
+    let server = Server::start(serve.current_dir(desk.path(""))).unwrap();
+    let tokens = |pti| tokens_of(&server.chat(&with(&CASES["low"].request(), json!({"pti": pti}))));
+    assert_eq!(tokens(json!(true)), tokens(json!(false)));
+    assert_ne!(tokens(json!({"key": 1, "value": 1})), tokens(json!(false)));
+
+    let eval = r#"eval chair --images photos --model tiny --directions mine.safetensors --max-tokens 2 --arm {"value":1} --out run"#;
+    assert_has(&desk.run(eval, 0), "leaving out 20 questions");
+}
+
+#[test]
+fn a_killed_fit_resumes_to_the_same_directions_and_mixes_with_no_other() {
+    let desk = desk(40);
+    let command = |out: &str| format!("{FIT} --images photos --rounds 3 --out {out}");
+    desk.run(&command("whole"), 0);
+
+    let mut killed = pti(&command("resumed"));
+    let mut killed =
+        killed.current_dir(desk.path("")).stderr(std::process::Stdio::null()).spawn().unwrap();
+    crate::harness::wait_until(|| desk.path("resumed.fit/state.json").exists());
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    assert_has(&desk.run(&command("resumed"), 0), "of 3 rounds are saved");
+    let [whole, resumed] = ["whole", "resumed"].map(|file| tensor(desk.path(file), "image.value"));
+    assert!(whole.iter().any(|&x| x != 0.0));
+    assert!(whole.iter().zip(resumed).all(|(whole, resumed)| (whole - resumed).abs() < 1e-4));
+
+    let other = desk.run(&(command("resumed") + " --prompt Hello"), 1);
+    assert_has(&other, "holds a fit with other `photos, labels or prompt`");
+}
+
+#[test]
+fn copies_of_a_photo_count_once_toward_the_fewest() {
+    let desk = desk(39);
+    std::fs::copy(desk.path("photos/0.png"), desk.path("photos/copy.png")).unwrap();
+    let printed = desk.run(&format!("{FIT} --images photos --out mine.safetensors"), 1);
+    assert_has(&printed, "20 photos to learn from and 20 to confirm on, and has 39 different ones");
+}
