@@ -22,9 +22,6 @@ use crate::verify::{Verification, Verify};
 pub use output::Output;
 pub use photos::find_photos;
 
-/// A photo takes far more memory at its own size than as tiles, so few are at that size at once.
-const READ_AT_ONCE: usize = 4;
-
 pub struct Captioner {
     pub service: Arc<Service>,
     pub model_settings: Map<String, Value>,
@@ -51,7 +48,7 @@ impl Captioner {
     pub fn describe_all(&self, photos: &[PathBuf], output: Output) -> Result<usize> {
         let settings = self.settings().to_string();
         let progress = Progress::new(photos.len(), "photos");
-        let turns = Semaphore::new(READ_AT_ONCE);
+        let turns = Semaphore::new(Service::READ_AT_ONCE);
         let numbered = Vec::from_iter(photos.iter().enumerate());
         in_parallel(&numbered, self.service.most_sequences(), |&(index, path)| {
             let row = service::wait_for(self.row(path, &settings, &output, &turns))?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io::Write;
 use std::num::{NonZeroU16, NonZeroU32};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rand::SeedableRng;
@@ -22,7 +22,7 @@ use crate::eval::{Comparison, FEWEST_PHOTOS, Finding, Item, Report, Run, check_p
 use crate::files;
 use crate::fit::{Fit, Learner, Teacher};
 use crate::kernels::differentiable;
-use crate::prompt::Detail;
+use crate::prompt::{Detail, decode_picture};
 use crate::steering::{Directions, SCORES, Shift, Strengths, TUNING};
 
 /// Directions are not confirmed if they lose more points of F1, or keep a smaller share of the words.
@@ -73,6 +73,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     files::check_writable(&args.out)?;
+    if !args.catalog.directions.is_empty() {
+        tracing::warn!("a fit starts from no shift, so --directions has no effect on it");
+    }
     let (truth, items) = args.chair.read()?;
     let (photos, held_back) = args.split(items)?;
     let labels = match &truth {
@@ -96,11 +99,11 @@ pub fn run(args: Args) -> Result<()> {
         |item: &Item| json!([item.digest, item.question, labels.map(|own| own.present(item))]);
     let known = Value::from_iter(photos.iter().map(known)).to_string();
     settings.insert("photos, labels or prompt".into(), files::digest(known.as_bytes()).into());
+    let mut run = Run::open(&folder, settings.clone())?;
     tracing::info!("learning from {} photos, in {} rounds", photos.len(), fit.rounds);
-    let mut directions = fit.run(&folder.join("state.json"), settings.clone())?;
+    let mut directions = fit.run(&folder.join("state.json"), settings)?;
 
     tracing::info!("confirming on the other {} photos", held_back.len());
-    let mut run = Run::open(&folder, settings)?;
     let answers = collect(&local, &mut run, &held_back, &arms(&local, &directions))?;
     let scorer = truth.scorer(&held_back, &answers);
     let report = Report::new(&*scorer, &held_back, &answers, run.settings());
@@ -122,6 +125,11 @@ pub fn run(args: Args) -> Result<()> {
     directions.write(&args.out)?;
     let (file, strengths) = (args.out.display(), directions.strengths);
     Ok(writeln!(std::io::stdout(), "{report}\n{outcome}\n{file} stores {strengths}.")?)
+}
+
+fn decode(photo: &Path) -> Result<()> {
+    decode_picture(&std::fs::read(photo)?)?;
+    Ok(())
 }
 
 /// The unsteered one, the fitted one, and its control.
@@ -148,6 +156,14 @@ fn shortfall(comparison: &Comparison) -> Option<&'static str> {
 impl Args {
     /// To learn from, and to confirm on.
     fn split(&self, mut items: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
+        // A damaged photo would otherwise end the fit hours from now.
+        items.retain(|item| match decode(&item.photo) {
+            Ok(()) => true,
+            Err(cause) => {
+                tracing::warn!("leaving out {}: {cause}", item.photo.display());
+                false
+            }
+        });
         check_photos(&mut items)?;
         // A copy of a photo on each side would confirm what was learned by heart.
         let mut seen = HashSet::new();

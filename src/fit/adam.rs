@@ -1,6 +1,5 @@
 //! The directions while they are learned, and the steps that change them.
 
-use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::kernels::CacheShape;
@@ -33,9 +32,13 @@ impl Adam {
         [&self.weights, &self.mean_gradient, &self.mean_square].iter().all(|own| own.len() == count)
     }
 
-    pub fn step(&mut self, gradient: &[f32], rate: f32, shape: CacheShape) -> Result<()> {
+    pub fn step(&mut self, gradient: &[f32], rate: f32, shape: CacheShape) {
         let gradient_length = length(gradient);
-        ensure!(gradient_length.is_finite(), "a gradient overflowed. Try another --dtype");
+        if !gradient_length.is_finite() {
+            return tracing::warn!(
+                "skipping a gradient that overflowed. If many do, try another --dtype"
+            );
+        }
         let shortening = (LONGEST_GRADIENT / gradient_length).min(1.0);
         self.steps += 1;
         // Both means start at zero, and so are too small by these factors.
@@ -54,7 +57,6 @@ impl Adam {
             let shortening = (0.99 * MOST_WEIGHT / length(head)).min(1.0);
             head.iter_mut().for_each(|weight| *weight *= shortening);
         }
-        Ok(())
     }
 }
 

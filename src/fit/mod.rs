@@ -18,12 +18,14 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
 
 use crate::eval::Item;
 use crate::files;
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
 use crate::prompt::Prompt;
+use crate::service::{self, Service};
 use crate::steering::{Directions, FINGERPRINT, PHOTOS, Shift, Strengths};
 use adam::Adam;
 pub use learner::Learner;
@@ -32,7 +34,7 @@ use teacher::Sitting;
 pub use teacher::Teacher;
 
 const PHOTOS_IN_A_ROUND: usize = 80;
-const LESSONS_IN_A_STEP: usize = 4;
+const PHOTOS_IN_A_STEP: usize = 3;
 
 /// It holds for the first third of the rounds, and then falls evenly toward zero.
 const LEARNING_RATE: f32 = 0.004;
@@ -126,11 +128,12 @@ impl Fit<'_> {
         let sitting = |number| Sitting { item: self.photo(number), number, shift };
         let by_number = Mutex::new(BTreeMap::new());
         let teacher = &self.teacher;
+        let turns = Semaphore::new(Service::READ_AT_ONCE);
         let at_once = teacher.service.most_sequences();
         in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
             let photo = sitting.item.photo.display();
-            let own =
-                teacher.lessons(sitting).with_context(|| format!("cannot learn from {photo}"))?;
+            let own = service::wait_for(teacher.lessons(sitting, &turns));
+            let own = own.with_context(|| format!("cannot learn from {photo}"))?;
             by_number.lock().expect("nothing panics while it is held").insert(sitting.number, own);
             Ok(())
         })?;
@@ -144,19 +147,16 @@ impl Fit<'_> {
         adam: &mut Adam,
         progress: &Progress,
     ) -> Result<()> {
-        let (mut sum, mut count) = (vec![0.0; adam.weights.len()], 0);
-        for lessons in by_photo {
-            for lesson in lessons {
-                let gradient = self.learner.gradient(lesson, &adam.weights)?;
-                sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
-                count += 1;
+        for photos in by_photo.chunks(PHOTOS_IN_A_STEP) {
+            let mut sum = vec![0.0; adam.weights.len()];
+            for lessons in photos {
+                for lesson in lessons {
+                    let gradient = self.learner.gradient(lesson, &adam.weights)?;
+                    sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
+                }
+                progress.advance();
             }
-            if count >= LESSONS_IN_A_STEP {
-                adam.step(&sum, rate, self.learner.0.identity.shape)?;
-                sum.fill(0.0);
-                count = 0;
-            }
-            progress.advance();
+            adam.step(&sum, rate, self.learner.0.identity.shape);
         }
         Ok(())
     }

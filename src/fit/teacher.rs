@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
+use tokio::sync::Semaphore;
 
 use super::Lesson;
 use super::rewards::Spotter;
@@ -12,7 +13,7 @@ use crate::eval::Item;
 use crate::eval::benchmarks::Chair;
 use crate::kernels::Logprobs;
 use crate::prompt::{Detail, Message, Picture, decode_picture};
-use crate::service::{self, Conversation, Options, Said, Service};
+use crate::service::{Conversation, Options, Said, Service};
 use crate::steering::Shift;
 
 /// Besides the user's own, so that the directions do not learn one prompt.
@@ -75,21 +76,31 @@ enum Exercise<'a> {
 }
 
 impl Teacher<'_> {
-    pub fn lessons(&self, sitting: &Sitting) -> Result<Vec<Lesson>> {
+    /// It reads the photo during one of the `turns`.
+    pub async fn lessons(&self, sitting: &Sitting<'_>, turns: &Semaphore) -> Result<Vec<Lesson>> {
+        let exercises = self.exercises(sitting);
+        let turn = turns.acquire().await;
+        let conversations = self.read(sitting, &exercises)?;
+        drop(turn);
+        let lesson = async |(exercise, conversation): (Exercise, _)| match exercise {
+            Exercise::Caption { max_tokens, .. } => {
+                self.caption(sitting, &conversation, max_tokens).await
+            }
+            Exercise::Other { .. } => self.other(&conversation).await,
+        };
+        try_join_all(exercises.into_iter().zip(conversations).map(lesson)).await
+    }
+
+    fn read(&self, sitting: &Sitting, exercises: &[Exercise]) -> Result<Vec<Conversation>> {
         let pixels = decode_picture(&std::fs::read(&sitting.item.photo)?)?;
         let is_auto = (sitting.number + 1).is_multiple_of(AUTO_EVERY);
         let detail = if is_auto { Detail::Auto } else { self.detail };
-        let read = |prompt| {
+        let mut conversations = Vec::new();
+        for &(Exercise::Caption { prompt, .. } | Exercise::Other { prompt }) in exercises {
             let message = Message::about(Picture::Pixels(pixels.clone()), detail, prompt);
-            self.service.read(vec![message])
-        };
-        let lesson = async |exercise| match exercise {
-            Exercise::Caption { prompt, max_tokens } => {
-                self.caption(sitting, &read(prompt)?, max_tokens).await
-            }
-            Exercise::Other { prompt } => self.other(&read(prompt)?).await,
-        };
-        service::wait_for(try_join_all(self.exercises(sitting).into_iter().map(lesson)))
+            conversations.push(self.service.read(vec![message])?);
+        }
+        Ok(conversations)
     }
 
     fn exercises<'a>(&self, &Sitting { item, number, .. }: &Sitting<'a>) -> Vec<Exercise<'a>> {

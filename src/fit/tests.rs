@@ -137,8 +137,10 @@ fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
     let before = loss(&learner, &lesson, &adam.weights);
     for _ in 0..20 {
         let gradient = learner.gradient(&lesson, &adam.weights).unwrap();
-        adam.step(&gradient, LEARNING_RATE, shape).unwrap();
+        adam.step(&gradient, LEARNING_RATE, shape);
     }
+    // One that overflowed is skipped.
+    adam.step(&vec![f32::NAN; adam.weights.len()], LEARNING_RATE, shape);
     assert!(loss(&learner, &lesson, &adam.weights) < before - 1.0);
     let marks =
         |head: &[f32]| String::from_iter(head.iter().map(|&x| if x == 0.0 { '0' } else { 'x' }));

@@ -37,6 +37,9 @@ pub struct Catalog {
 }
 
 impl Service {
+    /// A photo takes far more memory at its own size than as tiles, so few should be read at once.
+    pub const READ_AT_ONCE: usize = 4;
+
     pub fn new(prompter: Prompter, catalog: Catalog, engine: Engine) -> Arc<Self> {
         let grammars = Grammars::new(prompter.vocabulary.clone());
         Arc::new(Self {

@@ -57,13 +57,18 @@ fn a_killed_fit_resumes_to_the_same_directions_and_mixes_with_no_other() {
     assert!(whole.iter().zip(resumed).all(|(whole, resumed)| (whole - resumed).abs() < 1e-4));
 
     let other = desk.run(&(command("resumed") + " --prompt Hello"), 1);
+    assert_has(&other, "holds a run in which photos, labels or prompt was");
+    std::fs::remove_file(desk.path("resumed.fit/answers.jsonl")).unwrap();
+    let other = desk.run(&(command("resumed") + " --prompt Hello"), 1);
     assert_has(&other, "holds a fit with other `photos, labels or prompt`");
 }
 
 #[test]
-fn copies_of_a_photo_count_once_toward_the_fewest() {
+fn copies_and_damaged_photos_do_not_count_toward_the_fewest() {
     let desk = desk(39);
     std::fs::copy(desk.path("photos/0.png"), desk.path("photos/copy.png")).unwrap();
+    desk.write("photos/cut.png", &std::fs::read(desk.path("photos/0.png")).unwrap()[..300]);
     let printed = desk.run(&format!("{FIT} --images photos --out mine.safetensors"), 1);
+    assert_has(&printed, "leaving out photos/cut.png");
     assert_has(&printed, "20 photos to learn from and 20 to confirm on, and has 39 different ones");
 }
