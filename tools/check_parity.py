@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from PIL import Image
 from pycocotools.coco import COCO
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from torch_pti import Reference, question
@@ -58,6 +59,8 @@ def compare(served: list[Any], expected: torch.Tensor, tokenizer: Any) -> tuple[
 
 def check_answers(args: argparse.Namespace, reference: Reference) -> bool:
     picture, directions = Image.open(args.photo).convert("RGB"), load_file(args.file)
+    with safe_open(args.file, "pt") as file:
+        is_weighted = file.metadata()["format_version"] == "2"
     agree = True
     print("detail  arm          same tokens  largest error  effect of the shift")
     for detail in ("low", "high"):
@@ -66,7 +69,7 @@ def check_answers(args: argparse.Namespace, reference: Reference) -> bool:
         unsteered = reference.decode(copy.deepcopy(prompt), TOKENS).max(-1).values
         for arm, strengths in ARMS.items():
             prefilled = copy.deepcopy(prompt)
-            prefilled.shift(directions, strengths)
+            prefilled.shift(directions, strengths, is_weighted)
             expected = reference.decode(prefilled, TOKENS)
             served = ask(args.url, picture, detail, strengths)
             same, error = compare(served, expected, reference.processor.tokenizer)

@@ -34,13 +34,17 @@ class Prefilled:
         layers = (self.select(name, layer) for layer in range(len(self.cache.layers)))
         return torch.stack([tensor[:, positions].mean(1) for tensor, positions in layers])
 
-    def shift(self, directions: Directions, strengths: dict[str, float]) -> None:
+    def shift(
+        self, directions: Directions, strengths: dict[str, float], is_weighted: bool = False
+    ) -> None:
         for name in reversed(NAMES):
             for layer, direction in enumerate(directions[name]):
                 tensor, positions = self.select(name, layer)
                 strength = strengths.get(name.replace(".", "_"), 0.0)
                 x, d = tensor[:, positions], unit(direction[:, None])
                 push = strength * (1 + torch.relu(-(unit(x) * d).sum(-1, keepdim=True)))
+                if is_weighted:
+                    push = push * direction.norm(dim=-1)[:, None, None]
                 tensor[:, positions] = x.norm(dim=-1, keepdim=True) * unit(unit(x) + push * d)
 
 
