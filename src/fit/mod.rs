@@ -4,6 +4,7 @@
 mod adam;
 mod learner;
 mod rewards;
+mod signs;
 mod teacher;
 #[cfg(test)]
 mod tests;

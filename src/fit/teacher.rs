@@ -8,6 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::Lesson;
 use super::rewards::Spotter;
+use super::signs::Sign;
 use crate::engine::{FinishReason, Sampling};
 use crate::eval::Item;
 use crate::eval::benchmarks::Chair;
@@ -45,6 +46,9 @@ const SHORT_EVERY: usize = 8;
 const OTHER_EVERY: usize = 5;
 const SHORT_TOKENS: usize = 32;
 
+/// A sign is read along with one photo in this many. That answer is to stay as it is, too.
+const SIGN_EVERY: usize = 3;
+
 /// One photo in this many is read as the server reads it by default, which is slower than `low`.
 const AUTO_EVERY: usize = 7;
 
@@ -73,6 +77,7 @@ pub struct Sitting<'a> {
 enum Exercise<'a> {
     Caption { prompt: &'a str, max_tokens: usize },
     Other { prompt: &'a str },
+    Reading(Sign),
 }
 
 impl Teacher<'_> {
@@ -86,7 +91,7 @@ impl Teacher<'_> {
             Exercise::Caption { max_tokens, .. } => {
                 self.caption(sitting, &conversation, max_tokens).await
             }
-            Exercise::Other { .. } => self.other(&conversation).await,
+            Exercise::Other { .. } | Exercise::Reading(_) => self.other(&conversation).await,
         };
         try_join_all(exercises.into_iter().zip(conversations).map(lesson)).await
     }
@@ -96,8 +101,15 @@ impl Teacher<'_> {
         let is_auto = (sitting.number + 1).is_multiple_of(AUTO_EVERY);
         let detail = if is_auto { Detail::Auto } else { self.detail };
         let mut conversations = Vec::new();
-        for &(Exercise::Caption { prompt, .. } | Exercise::Other { prompt }) in exercises {
-            let message = Message::about(Picture::Pixels(pixels.clone()), detail, prompt);
+        for exercise in exercises {
+            let message = match exercise {
+                Exercise::Caption { prompt, .. } | Exercise::Other { prompt } => {
+                    Message::about(Picture::Pixels(pixels.clone()), detail, prompt)
+                }
+                Exercise::Reading(Sign { picture, prompt }) => {
+                    Message::about(Picture::Pixels(picture.clone()), Detail::Low, prompt)
+                }
+            };
             conversations.push(self.service.read(vec![message])?);
         }
         Ok(conversations)
@@ -114,6 +126,9 @@ impl Teacher<'_> {
         }
         if number.is_multiple_of(OTHER_EVERY) {
             exercises.push(Exercise::Other { prompt: in_turn(&OTHER_PROMPTS, OTHER_EVERY) });
+        }
+        if number.is_multiple_of(SIGN_EVERY) {
+            exercises.push(Exercise::Reading(Sign::new(number as u64)));
         }
         exercises
     }
