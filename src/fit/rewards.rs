@@ -11,8 +11,9 @@ use crate::prompt::Vocabulary;
 use crate::verify::{Finder, Name, Names};
 
 /// For naming an object that is there, and one that is not. Without the first, saying less would win.
-const LABELLED_REAL: f32 = 0.5;
-const JUDGED_REAL: f32 = 0.3;
+/// A judged one is worth more, since the model's doubt always costs it a share of the penalty.
+const LABELLED_REAL: f32 = 0.3;
+const JUDGED_REAL: f32 = 0.5;
 const INVENTED: f32 = -1.0;
 
 /// The share of a penalty that naming the same object again brings. A reward comes only once.

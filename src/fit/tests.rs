@@ -181,5 +181,5 @@ fn an_object_is_rewarded_where_it_is_first_named_and_by_whether_it_is_there() {
         Vec::from_iter(rewards.iter().map(|own| (own.place, (100.0 * own.amount).round())));
     found.retain(|&(_, amount)| amount != 0.0);
     // The last is for the seven tokens of ", a cat", which come twice.
-    assert_eq!(found, [(2, 50.0), (9, -100.0), (33, -20.0), (16, -35.0), (45, -20.0), (35, -2.0)]);
+    assert_eq!(found, [(2, 30.0), (9, -100.0), (33, -20.0), (16, -25.0), (45, -20.0), (35, -2.0)]);
 }
