@@ -16,6 +16,16 @@ use crate::files;
 use crate::steering::{Directions, SCORES, Strengths, TUNING, TUNING_PHOTOS};
 use crate::verify::Calibration;
 
+struct Grid<'a> {
+    keys: &'a [f64],
+    values: &'a [f64],
+}
+
+const GRID: Grid = Grid { keys: &[0.0, 0.1, 0.2], values: &[0.0, 0.1, 0.2, 0.4, 0.6] };
+
+/// Weighted directions were fitted at strengths of one.
+const WEIGHTED_GRID: Grid = Grid { keys: &[0.5, 1.0], values: &[0.5, 0.75, 1.0, 1.25] };
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -33,27 +43,25 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
 
-    /// The key strengths of the grid. --arm replaces the grid
+    /// The key strengths of the grid. --arm replaces the grid [default: 0,0.1,0.2, or 0.5,1 for fitted directions]
     #[arg(
         long,
         value_name = "S,S",
         value_delimiter = ',',
-        default_value = "0,0.1,0.2",
         allow_hyphen_values = true,
         conflicts_with = "arm"
     )]
-    keys: Vec<f64>,
+    keys: Option<Vec<f64>>,
 
-    /// The value strengths of the grid
+    /// The value strengths of the grid [default: 0,0.1,0.2,0.4,0.6, or 0.5,0.75,1,1.25 for fitted directions]
     #[arg(
         long,
         value_name = "S,S",
         value_delimiter = ',',
-        default_value = "0,0.1,0.2,0.4,0.6",
         allow_hyphen_values = true,
         conflicts_with = "arm"
     )]
-    values: Vec<f64>,
+    values: Option<Vec<f64>>,
 
     /// The most points of F1 that an arm may lose
     #[arg(long, value_name = "POINTS", default_value_t = 1.0)]
@@ -64,14 +72,25 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let ((truth, items), specs, save) = (args.chair.read()?, args.specs()?, args.save()?);
+    let (truth, items) = args.chair.read()?;
+    // So that a faulty arm is refused before the model loads.
+    args.specs(GRID)?;
+    let save = args.save()?;
     let (mut items, _) = args.trial.draw(&items, ChairArgs::PHOTOS);
     check_photos(&mut items)?;
     trial::make_folder(&args.out)?;
     let asking = args.trial.asking(512, matches!(truth, Truth::Model))?;
     let (local, mut settings) = args.trial.start(asking)?;
     settings.insert("benchmark".into(), truth.benchmark_name().into());
-    let (mut run, arms) = (Run::open(&args.out, settings)?, local.arms(&specs, &items[0])?);
+    let mut run = Run::open(&args.out, settings)?;
+    let default = local.catalog.library.default_shift();
+    let is_weighted = default.as_ref().is_some_and(|shift| shift.directions.is_weighted);
+    ensure!(
+        !is_weighted || args.save.is_some(),
+        "say where to write with --save. A fitted file is not tuned in place, since a search that fails stores zeros"
+    );
+    let specs = args.specs(if is_weighted { WEIGHTED_GRID } else { GRID })?;
+    let arms = local.arms(&specs, &items[0])?;
     if let (true, Truth::Labels(chair)) = (args.calibrate, &truth) {
         return calibrate(chair, &items, &arms[1], &local, run, save);
     }
@@ -112,7 +131,7 @@ pub fn run(args: Args) -> Result<()> {
             } else {
                 "none was ahead without looping or losing F1".into()
             };
-            let shift = local.catalog.library.default_shift().context("there are no directions")?;
+            let shift = default.context("there are no directions")?;
             (
                 shift.at(Strengths::default()),
                 format!("Nothing beat the controls: of {tried}, {why}."),
@@ -189,14 +208,15 @@ fn calibrate(
 }
 
 impl Args {
-    fn specs(&self) -> Result<Vec<ArmSpec>> {
+    fn specs(&self, usual: Grid) -> Result<Vec<ArmSpec>> {
         if self.calibrate {
             return Ok(vec![
                 r#"marked={"pti": false, "verify": "mark"}"#.parse().expect("it is an arm"),
             ]);
         }
-        let pairs =
-            self.keys.iter().flat_map(|&key| self.values.iter().map(move |&value| (key, value)));
+        let keys = self.keys.as_deref().unwrap_or(usual.keys);
+        let values = self.values.as_deref().unwrap_or(usual.values);
+        let pairs = keys.iter().flat_map(|&key| values.iter().map(move |&value| (key, value)));
         let grid = pairs.filter(|&pair| pair != (0.0, 0.0)).map(|(key, value)| {
             format!(r#"{{"key": {key}, "value": {value}}}"#)
                 .parse()

@@ -37,6 +37,9 @@ fn a_fit_that_is_not_confirmed_stores_zeros_and_its_directions() {
 
     let eval = r#"eval chair --images photos --model tiny --directions mine.safetensors --max-tokens 2 --arm {"value":1} --out run"#;
     assert_has(&desk.run(eval, 0), "leaving out 20 questions");
+
+    let tune = "tune --images photos --model tiny --directions mine.safetensors --out search";
+    assert_has(&desk.run(tune, 1), "A fitted file is not tuned in place");
 }
 
 #[test]
