@@ -64,7 +64,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
-    /// The default strengths to store, such as '{"image_value": 0.3}'. Those left out are zero
+    /// The default strengths to store, as a request's `pti` object. Those left out are zero
     #[arg(long, value_name = "JSON", default_value = "{}")]
     strengths: Strengths,
 

@@ -29,7 +29,7 @@ pub struct Library {
 pub enum SteeringError {
     #[error(
         "this server has no directions for its model, so it cannot steer. Make some with \
-         `pti extract`, and load them with --directions"
+         `pti fit` or `pti extract`, and load them with --directions"
     )]
     NoDirections,
     #[error("there are no directions named `{name}`. The loaded ones are: {known}")]
