@@ -1,5 +1,6 @@
 //! Runs jobs that mostly wait, each on one of a few threads.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -19,4 +20,15 @@ pub fn in_parallel<T: Sync>(
         let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_turns)));
         threads.into_iter().try_for_each(|thread| thread.join().expect("no job panics"))
     })
+}
+
+/// As [`in_parallel`], with the results in the order of the jobs.
+pub fn map_in_parallel<T: Sync, R: Send + Sync>(
+    jobs: &[T],
+    threads: usize,
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let slots = Vec::from_iter(jobs.iter().map(|job| (job, OnceLock::new())));
+    in_parallel(&slots, threads, |(job, result)| work(job).map(|own| _ = result.set(own)))?;
+    Ok(slots.into_iter().filter_map(|(_, result)| result.into_inner()).collect())
 }

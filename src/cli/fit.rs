@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1994)]
     seed: u64,
 
-    /// How finely the photos are read. While learning, one in seven is read at auto
+    /// How finely the photos are read. While learning, one in 13 is read at auto
     #[arg(long, default_value = "low")]
     detail: Detail,
 

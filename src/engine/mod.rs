@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::executor::{Executor, Limits};
+use crate::executor::{Executor, Limits, SharedImageCache};
 pub use crate::kernels::Logprobs;
 use crate::prompt::{Prompt, Vocabulary};
 use crate::steering::Shift;
@@ -103,6 +103,7 @@ pub struct Load {
 
 /// The way in to the engine's thread, which ends when this is dropped.
 pub struct Engine {
+    pub image_cache: SharedImageCache,
     submissions: std_mpsc::Sender<Submission>,
     limits: Limits,
     load: watch::Receiver<Load>,
@@ -118,12 +119,13 @@ type Submission = (Request, mpsc::Sender<Event>);
 impl Engine {
     pub fn start(executor: Executor, vocabulary: Arc<Vocabulary>) -> anyhow::Result<(Self, Ended)> {
         let limits = executor.limits;
+        let image_cache = executor.image_cache();
         let mut worker = Worker::new(executor, vocabulary);
         let load = worker.load.subscribe();
         let (submissions, queue) = std_mpsc::channel();
         let (report, ended) = oneshot::channel();
         let fault = Arc::new(OnceLock::new());
-        let engine = Self { submissions, limits, load, fault: fault.clone() };
+        let engine = Self { image_cache, submissions, limits, load, fault: fault.clone() };
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             report.send(worker.run(&queue).inspect_err(|cause| _ = fault.set(cause.to_string())))
         })?;

@@ -1,8 +1,30 @@
 //! Tiles that the tower has encoded, so that a known photo under another prompt skips it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use candle_core::Tensor;
+
+use crate::prompt::Tile;
+
+/// The executor fills it, and other threads may read it.
+#[derive(Clone)]
+pub struct SharedImageCache(Arc<Mutex<ImageCache>>);
+
+impl SharedImageCache {
+    pub fn new(most_bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(ImageCache::new(most_bytes))))
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, ImageCache> {
+        self.0.lock().expect("nothing panics while it is held")
+    }
+
+    /// On the executor's device, if a request with no salt has left it here.
+    pub fn encoding(&self, tile: &Tile) -> Option<Tensor> {
+        self.lock().get(&ImageCache::key(&tile.hash, ""))
+    }
+}
 
 /// Drops what was used longest ago, to stay within its bytes.
 #[derive(Default)]

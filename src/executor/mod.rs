@@ -19,6 +19,7 @@ use crate::prompt::Tile;
 pub use ahead::DrawId;
 use ahead::RunAhead;
 pub use device::{DeviceChoice, Placement, Profile};
+pub use images::SharedImageCache;
 pub use sizing::{Limits, RequestedLimits, weights_must_fit};
 pub use step::{Chunk, HeldTile, Outcome, ShiftedStem, Step, Tokens};
 use tiles::Tiles;
@@ -55,6 +56,10 @@ impl Executor {
     /// Since the start.
     pub fn tiles_encoded(&self) -> u64 {
         self.tiles.encoded
+    }
+
+    pub fn image_cache(&self) -> SharedImageCache {
+        self.tiles.cache.clone()
     }
 
     /// Whether the next step would find the tile in the image cache.

@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use image::RgbImage;
 
 use super::Chunk;
-use super::images::ImageCache;
+use super::images::{ImageCache, SharedImageCache};
 use crate::model::{Model, TowerHook};
 use crate::prompt::Tile;
 
@@ -17,7 +17,7 @@ const BATCH_PIXELS: u64 = 1 << 22;
 pub struct Tiles {
     /// How many the tower has encoded.
     pub encoded: u64,
-    cache: ImageCache,
+    pub cache: SharedImageCache,
 }
 
 enum Encoding {
@@ -31,11 +31,11 @@ type NewTile<'a> = (blake3::Hash, &'a RgbImage);
 
 impl Tiles {
     pub fn new(cache_bytes: usize) -> Self {
-        Self { encoded: 0, cache: ImageCache::new(cache_bytes) }
+        Self { encoded: 0, cache: SharedImageCache::new(cache_bytes) }
     }
 
     pub fn has(&self, tile: &Tile, cache_salt: &str) -> bool {
-        self.cache.contains(&ImageCache::key(&tile.hash, cache_salt))
+        self.cache.lock().contains(&ImageCache::key(&tile.hash, cache_salt))
     }
 
     /// For each chunk, the encodings of the tiles that it has a position in.
@@ -50,7 +50,7 @@ impl Tiles {
         let (keys, pictures): (Vec<_>, Vec<_>) = new_tiles.into_iter().unzip();
         let encoded = self.run_tower(model, &pictures, &())?;
         for (key, encoding) in keys.into_iter().zip(&encoded) {
-            self.cache.insert(key, encoding.clone());
+            self.cache.lock().insert(key, encoding.clone());
         }
         let tensor = |encoding| match encoding {
             Encoding::Known(tensor) => tensor,
@@ -76,7 +76,7 @@ impl Tiles {
             return Ok(Encoding::Known(self.run_tower(model, &[&tile.pixels], &**hook)?.remove(0)));
         }
         let key = ImageCache::key(&tile.hash, chunk.cache_salt);
-        if let Some(known) = self.cache.get(&key) {
+        if let Some(known) = self.cache.lock().get(&key) {
             return Ok(Encoding::Known(known));
         }
         if let Some(index) = new_tiles.iter().position(|(other, _)| *other == key) {

@@ -6,7 +6,7 @@ use candle_core::{D, Device, Result, Tensor, Var};
 use candle_nn::ops::{log_softmax, softmax};
 
 use super::Lesson;
-use crate::kernels::{Continuation, Push, turn};
+use crate::kernels::{Continuation, Push, moved, turn};
 use crate::model::Model;
 use crate::prompt::Prompt;
 
@@ -36,8 +36,8 @@ impl Learner {
 
     /// The pull toward the plain model, less the reward that the shifted one can expect.
     pub(super) fn loss(&self, lesson: &Lesson, directions: &Tensor) -> Result<Tensor> {
-        let Lesson { prompt, answer, rewards, pull } = lesson;
-        let stem = by_layer(self.0.read_stem(prompt)?)?;
+        let Lesson { prompt, answer, rewards, pull, .. } = lesson;
+        let stem = by_layer(self.0.read_stem(prompt, &self.encodings(lesson)?)?)?;
         let shifted =
             self.0.answer_logits(prompt, answer, self.shift(&stem, prompt, directions)?)?;
         let plain = self.0.answer_logits(prompt, answer, stem)?;
@@ -59,6 +59,17 @@ impl Learner {
         let chances = softmax(&(&shifted / TEMPERATURE)?, D::Minus1)?;
         let expected_reward = (chances * table)?.sum_all()?;
         (divergence(&shifted, &plain)? * *pull)? - expected_reward
+    }
+
+    fn encodings(&self, lesson: &Lesson) -> Result<Vec<Tensor>> {
+        let Some(known) = &lesson.encodings else { return self.0.encode_all(&lesson.prompt) };
+        // The engine opened its device apart from ours, so they come by way of the host.
+        known.iter().map(|encoding| self.upload(moved(encoding, &Device::Cpu)?)).collect()
+    }
+
+    /// Candle's own operations use one core, so on a CPU a second lesson keeps the others busy.
+    pub fn lessons_at_once(&self) -> usize {
+        if self.0.kernels().device().is_cpu() { 2 } else { 1 }
     }
 
     /// What [`crate::steering::Shift::apply`] does to a cache, at strengths of one.

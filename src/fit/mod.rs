@@ -11,9 +11,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -23,7 +24,7 @@ use tokio::sync::Semaphore;
 
 use crate::eval::Item;
 use crate::files;
-use crate::parallel::in_parallel;
+use crate::parallel::map_in_parallel;
 use crate::progress::Progress;
 use crate::prompt::Prompt;
 use crate::service::{self, Service};
@@ -45,6 +46,8 @@ const STATE_VERSION: u32 = 1;
 /// An answer that the model gave, with what is to change in it.
 pub struct Lesson {
     prompt: Arc<Prompt>,
+    /// Of the prompt's tiles, if the engine still had them all.
+    encodings: Option<Vec<Tensor>>,
     /// At least one token.
     answer: Vec<u32>,
     rewards: Vec<Reward>,
@@ -74,9 +77,10 @@ impl Fit<'_> {
     pub fn run(&self, path: &Path, settings: Map<String, Value>) -> Result<Directions> {
         let mut state = self.resume(path, settings)?;
         let rounds_left = self.rounds.saturating_sub(state.rounds_done);
-        let progress = Progress::new(rounds_left * self.round_size(), "photos");
+        // Each photo is first captioned, and then learned from.
+        let progress = Progress::new(2 * rounds_left * self.round_size(), "steps");
         while state.rounds_done < self.rounds {
-            let by_photo = self.lessons(state.rounds_done, &state.adam)?;
+            let by_photo = self.lessons(state.rounds_done, &state.adam, &progress)?;
             self.learn(&by_photo, self.rate(state.rounds_done), &mut state.adam, &progress)?;
             state.rounds_done += 1;
             files::write(path, &serde_json::to_vec(&state)?)?;
@@ -123,22 +127,19 @@ impl Fit<'_> {
     }
 
     /// Each photo's, in order. The engine answers them in batches.
-    fn lessons(&self, round: usize, adam: &Adam) -> Result<Vec<Vec<Lesson>>> {
+    fn lessons(&self, round: usize, adam: &Adam, progress: &Progress) -> Result<Vec<Vec<Lesson>>> {
         let shift = &Shift::stored("fitted".into(), self.directions(adam));
         let numbers = round * self.round_size()..(round + 1) * self.round_size();
         let sitting = |number| Sitting { item: self.photo(number), number, shift };
-        let by_number = Mutex::new(BTreeMap::new());
         let teacher = &self.teacher;
         let turns = Semaphore::new(Service::READ_AT_ONCE);
         let at_once = teacher.service.most_sequences();
-        in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
+        map_in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
             let photo = sitting.item.photo.display();
             let own = service::wait_for(teacher.lessons(sitting, &turns));
-            let own = own.with_context(|| format!("cannot learn from {photo}"))?;
-            by_number.lock().expect("nothing panics while it is held").insert(sitting.number, own);
-            Ok(())
-        })?;
-        Ok(by_number.into_inner().expect("nothing panicked").into_values().collect())
+            progress.advance();
+            own.with_context(|| format!("cannot learn from {photo}"))
+        })
     }
 
     fn learn(
@@ -149,14 +150,15 @@ impl Fit<'_> {
         progress: &Progress,
     ) -> Result<()> {
         for photos in by_photo.chunks(PHOTOS_IN_A_STEP) {
+            let lessons = Vec::from_iter(photos.iter().flatten());
+            let gradients = map_in_parallel(&lessons, self.learner.lessons_at_once(), |lesson| {
+                Ok(self.learner.gradient(lesson, &adam.weights)?)
+            })?;
             let mut sum = vec![0.0; adam.weights.len()];
-            for lessons in photos {
-                for lesson in lessons {
-                    let gradient = self.learner.gradient(lesson, &adam.weights)?;
-                    sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
-                }
-                progress.advance();
+            for gradient in gradients {
+                sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
             }
+            photos.iter().for_each(|_| progress.advance());
             adam.step(&sum, rate, self.learner.0.identity.shape);
         }
         Ok(())

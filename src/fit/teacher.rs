@@ -50,7 +50,7 @@ const SHORT_TOKENS: usize = 32;
 const SIGN_EVERY: usize = 3;
 
 /// One photo in this many is read as the server reads it by default, which is slower than `low`.
-const AUTO_EVERY: usize = 7;
+const AUTO_EVERY: usize = 13;
 
 /// What a caption's divergence from the plain model costs, and what that of another answer does.
 const CAPTION_PULL: f64 = 0.03;
@@ -149,12 +149,12 @@ impl Teacher<'_> {
         let namings = spotter.read(&draws);
         let confidences = self.service.confidences(conversation, namings.questions()).await?;
         let rewards = namings.rewards(&confidences);
-        Ok(Lesson { rewards, ..unrewarded(conversation, &draws, CAPTION_PULL) })
+        Ok(Lesson { rewards, ..self.unrewarded(conversation, &draws, CAPTION_PULL) })
     }
 
     async fn other(&self, conversation: &Conversation) -> Result<Lesson> {
         let draws = self.answer(conversation, None, SHORT_TOKENS).await?;
-        Ok(unrewarded(conversation, &draws, OTHER_PULL))
+        Ok(self.unrewarded(conversation, &draws, OTHER_PULL))
     }
 
     async fn answer(
@@ -178,9 +178,12 @@ impl Teacher<'_> {
         }
         Ok(logprobs)
     }
-}
 
-fn unrewarded(conversation: &Conversation, draws: &[Logprobs], pull: f64) -> Lesson {
-    let answer = draws.iter().map(|draw| draw.chosen.0).collect();
-    Lesson { prompt: conversation.prompt.clone(), answer, rewards: Vec::new(), pull }
+    fn unrewarded(&self, conversation: &Conversation, draws: &[Logprobs], pull: f64) -> Lesson {
+        let prompt = conversation.prompt.clone();
+        let cache = self.service.image_cache();
+        let encodings = prompt.tiles.iter().map(|tile| cache.encoding(tile)).collect();
+        let answer = draws.iter().map(|draw| draw.chosen.0).collect();
+        Lesson { prompt, encodings, answer, rewards: Vec::new(), pull }
+    }
 }

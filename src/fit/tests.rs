@@ -57,7 +57,7 @@ fn lesson(prompter: &Prompter) -> Lesson {
         rewards.extend((0..known).zip(row).map(|(token, amount)| Reward { place, token, amount }));
     }
     let answer = answer.into_iter().map(|token| token % known).collect();
-    Lesson { prompt: Arc::new(prompt), answer, rewards, pull: 0.1 }
+    Lesson { prompt: Arc::new(prompt), encodings: None, answer, rewards, pull: 0.1 }
 }
 
 fn loss(learner: &Learner, lesson: &Lesson, weights: &[f32]) -> f32 {

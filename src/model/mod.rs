@@ -186,12 +186,12 @@ impl Model {
     }
 
     /// Its keys and its values, each `[layers, tokens, kv_heads, head_dim]` in f32.
-    pub fn read_stem(&self, prompt: &Prompt) -> Result<[Tensor; 2]> {
+    pub fn read_stem(&self, prompt: &Prompt, tiles: &[Tensor]) -> Result<[Tensor; 2]> {
         // With the blocks in order, a position is its own slot.
         let blocks = Vec::from_iter(0..prompt.stem_len().div_ceil(BLOCK_TOKENS) as BlockId);
         let slots = Vec::from_iter(0..prompt.stem_len() as u32);
         let mut cache = self.kv_cache(blocks.len())?;
-        self.prefill_stem(prompt, &self.encode_all(prompt)?, &blocks, &mut *cache)?;
+        self.prefill_stem(prompt, tiles, &blocks, &mut *cache)?;
         Ok([cache.read(Part::Key, &slots)?, cache.read(Part::Value, &slots)?])
     }
 

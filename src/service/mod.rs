@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use crate::decoding::Methods;
 use crate::engine::{Engine, Grammars, Load};
+use crate::executor::SharedImageCache;
 use crate::prompt::Prompter;
 use crate::steering::Library;
 use crate::verify::Checks;
@@ -61,6 +62,10 @@ impl Service {
 
     pub fn load(&self) -> Load {
         self.engine.load()
+    }
+
+    pub fn image_cache(&self) -> &SharedImageCache {
+        &self.engine.image_cache
     }
 
     pub fn most_sequences(&self) -> usize {
