@@ -1,6 +1,6 @@
 //! A file that a flag names by its path or its URL.
 
-use std::io::Write;
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -30,22 +30,17 @@ impl LocalFile {
             return Ok(Self { path: given, origin, _download: None });
         };
         let origin = url.origin().ascii_serialization() + url.path();
-        let file = tokio::runtime::Runtime::new()?.block_on(download(url));
-        let file = file.with_context(|| format!("cannot download {origin}"))?;
+        let file = download(url).with_context(|| format!("cannot download {origin}"))?;
         Ok(Self { path: file.path().into(), origin, _download: Some(file) })
     }
 }
 
-async fn download(url: Url) -> Result<NamedTempFile> {
-    let client = reqwest::Client::builder().read_timeout(LONGEST_SILENCE).build()?;
-    let response = client.get(url).send().await.and_then(|own| own.error_for_status());
-    let mut response = response.map_err(reqwest::Error::without_url)?;
+fn download(url: Url) -> Result<NamedTempFile> {
+    let client = reqwest::blocking::Client::builder().timeout(LONGEST_SILENCE).build()?;
+    let response = client.get(url).send().and_then(|own| own.error_for_status());
+    let response = response.map_err(reqwest::Error::without_url)?;
     let mut file = NamedTempFile::new()?;
-    let mut size = 0;
-    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-        size += chunk.len() as u64;
-        ensure!(size <= LARGEST.as_u64(), "it is larger than {LARGEST}");
-        file.write_all(&chunk)?;
-    }
+    let size = std::io::copy(&mut response.take(LARGEST.as_u64() + 1), &mut file)?;
+    ensure!(size <= LARGEST.as_u64(), "it is larger than {LARGEST}");
     Ok(file)
 }

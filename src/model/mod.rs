@@ -59,6 +59,8 @@ pub struct Identity {
     pub name: String,
     /// A hash of some of its weights, which recognises a copy under another name.
     pub fingerprint: String,
+    /// Those of the checkpoint that it was loaded from.
+    pub files: Vec<PathBuf>,
     pub shape: CacheShape,
     /// Of the decoder.
     pub width: usize,
@@ -127,8 +129,8 @@ impl<'a> Batch<'a> {
 /// Loads a model, with what turns conversations into its prompts.
 pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Model, Prompter)> {
     let load = || {
-        let Family { decoder, encoder, prompter } =
-            families::load(&Source::open(options, kernels.clone())?)?;
+        let source = Source::open(options, kernels.clone())?;
+        let Family { decoder, encoder, prompter } = families::load(&source)?;
         ensure!(
             prompter.vocabulary.len() <= decoder.vocab_size,
             "its tokenizer has more tokens than its weights"
@@ -137,6 +139,7 @@ pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Mod
         let identity = Identity {
             name: options.name.clone(),
             fingerprint,
+            files: source.checkpoint.into_used_files(),
             shape,
             width: decoder.width,
             tower: encoder.shape(),
