@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 
 use crate::harness::{Server, assert_has, pti};
+use crate::scoring::Desk;
 
 /// The last line of the log.
 #[track_caller]
@@ -10,6 +11,16 @@ pub fn assert_advises(outcome: Result<Server, String>, advice: &str) {
     let log = outcome.err().expect(advice);
     assert!(log.lines().last().unwrap().starts_with("error: "), "{log}");
     assert_has(log.lines().last().unwrap(), advice);
+}
+
+#[test]
+fn weights_that_are_not_numbers() {
+    for value in [f32::NAN, f32::INFINITY] {
+        let desk = Desk::new();
+        desk.copy_model().set_weight("model.connector.modality_projection.proj.weight", value);
+        let outcome = Server::start(pti("serve --port 0 --model").arg(desk.path("copy")));
+        assert_advises(outcome, "proj.weight`: it holds NaN or infinite values");
+    }
 }
 
 #[test]

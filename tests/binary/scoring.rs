@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::harness::{assert_has, finish, pti};
+use crate::harness::{assert_has, finish, fixture, pti};
 
 /// A folder to write inputs to, and to run in.
 pub struct Desk(tempfile::TempDir);
@@ -41,6 +42,24 @@ impl Desk {
     pub fn eval(&self, args: &str) -> Value {
         self.run(&format!("eval {args} --out run"), 0);
         self.read("run/report.json").parse().unwrap()
+    }
+
+    /// The tiny model, as the folder `copy`.
+    pub fn copy_model(&self) -> &Self {
+        for file in fixture("tiny").read_dir().unwrap().map(Result::unwrap) {
+            let name = format!("copy/{}", file.file_name().display());
+            self.write(&name, std::fs::read(file.path()).unwrap());
+        }
+        self
+    }
+
+    /// Sets the last value of one of the copy's tensors.
+    pub fn set_weight(&self, name: &str, value: f32) -> &Self {
+        let mut bytes = std::fs::read(self.path("copy/model.safetensors")).unwrap();
+        let (header_length, header) = SafeTensors::read_metadata(&bytes).unwrap();
+        let end = size_of::<u64>() + header_length + header.info(name).unwrap().data_offsets.1;
+        bytes[end - 2..end].copy_from_slice(&half::bf16::from_f32(value).to_le_bytes());
+        self.write("copy/model.safetensors", bytes)
     }
 
     /// COCO labels for photos `0.png` and on.

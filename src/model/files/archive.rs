@@ -69,17 +69,28 @@ impl Archive {
         let mut back: Vec<usize> = (0..order.len()).collect();
         back.sort_by_key(|&place| order[place]);
         let read = match dtype {
-            DType::BF16 => read_values::<bf16>,
-            DType::F16 => read_values::<f16>,
-            _ => read_values::<f32>,
+            DType::BF16 => |file, dims| read_values(file, dims, bf16::is_finite),
+            DType::F16 => |file, dims| read_values(file, dims, f16::is_finite),
+            _ => |file, dims| read_values(file, dims, f32::is_finite),
         };
-        Ok(read(file, &stored)?.permute(back)?.contiguous()?)
+        let tensor = read(file, &stored).with_context(|| format!("cannot use `{name}`"))?;
+        Ok(tensor.permute(back)?.contiguous()?)
     }
 }
 
-fn read_values<T: WithDType + Pod>(mut file: &File, dims: &[usize]) -> Result<Tensor> {
+fn read_values<T: WithDType + Pod>(
+    mut file: &File,
+    dims: &[usize],
+    is_finite: impl Fn(T) -> bool,
+) -> Result<Tensor> {
     let mut values = bytemuck::zeroed_vec::<T>(dims.iter().product());
     file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+    // A fold has no early exit, and so vectorises.
+    let are_finite = values.iter().fold(true, |all, &value| all & is_finite(value));
+    ensure!(
+        are_finite,
+        "it holds NaN or infinite values, so the file is damaged or its training diverged"
+    );
     Ok(Tensor::from_vec(values, dims, &Device::Cpu)?)
 }
 
