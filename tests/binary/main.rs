@@ -16,6 +16,7 @@ mod import;
 mod installing;
 mod limits;
 mod operation;
+mod other_servers;
 mod pictures;
 mod probes;
 mod real_model;

@@ -1,25 +1,41 @@
 //! A client of any OpenAI-compatible server.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
-use tokio::runtime::Runtime;
 use url::Url;
 
-/// Seconds before each further try, after a failure that may pass.
-const PAUSES: [f32; 4] = [0.2, 0.5, 2.0, 5.0];
+use crate::retry::{BRIEFLY, Setback, with_retries};
 
 /// A full queue on a CPU takes minutes.
 const PATIENCE: Duration = Duration::from_secs(1800);
 
+/// Fields that reasoning models refuse, each with the one that takes its place.
+const DISPENSABLE: [(&str, Option<&str>); 3] =
+    [("max_tokens", Some("max_completion_tokens")), ("temperature", None), ("top_p", None)];
+
+/// How servers say that a field is refused whatever its value.
+const NOT_TAKEN: [&str; 3] = ["unsupported", "not support", "deprecated"];
+
 pub struct Client {
     base: Url,
     key: Option<String>,
-    http: reqwest::Client,
-    runtime: Runtime,
+    http: reqwest::blocking::Client,
+    /// Those of [`DISPENSABLE`] that the server has refused.
+    refused: Mutex<BTreeSet<(&'static str, Option<&'static str>)>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{address} answered {status}: {message:.500}")]
+struct ErrorReply {
+    address: String,
+    status: StatusCode,
+    message: String,
 }
 
 impl Client {
@@ -30,12 +46,8 @@ impl Client {
             "{}/",
             if url.path() == "/" { "/v1" } else { url.path().trim_end_matches('/') }
         ));
-        Ok(Self {
-            base,
-            key,
-            http: reqwest::Client::builder().timeout(PATIENCE).build()?,
-            runtime: Runtime::new()?,
-        })
+        let http = reqwest::blocking::Client::builder().timeout(PATIENCE).build()?;
+        Ok(Self { base, key, http, refused: Mutex::default() })
     }
 
     /// Without any password in it.
@@ -44,55 +56,109 @@ impl Client {
     }
 
     pub fn models(&self) -> Result<Vec<Value>> {
-        serde_json::from_value(self.send(Method::GET, "models", String::new())?["data"].take())
+        serde_json::from_value(self.send(Method::GET, "models", "")?["data"].take())
             .context("the server's list of models has no `data`")
     }
 
     /// The text of the answer, and the whole response.
     pub fn chat(&self, request: &Value) -> Result<(String, Value)> {
-        let response = self.send(Method::POST, "chat/completions", request.to_string())?;
-        let text = response["choices"][0]["message"]["content"]
-            .as_str()
-            .context("the response has no text")?;
-        Ok((text.into(), response))
+        loop {
+            let request = self.without_refused_fields(request.clone());
+            match self.send(Method::POST, "chat/completions", &request.to_string()) {
+                Ok(response) => return Ok((answer_text(&response)?, response)),
+                Err(error) => self.note_refused_field(&request, error)?,
+            }
+        }
     }
 
-    fn send(&self, method: Method, path: &str, body: String) -> Result<Value> {
-        let (url, mut pauses) = (self.base.join(path)?, PAUSES.into_iter());
-        loop {
+    fn refused(&self) -> MutexGuard<'_, BTreeSet<(&'static str, Option<&'static str>)>> {
+        self.refused.lock().expect("nothing panics while it is held")
+    }
+
+    fn without_refused_fields(&self, mut request: Value) -> Value {
+        for &(field, successor) in &*self.refused() {
+            let value = request.as_object_mut().and_then(|fields| fields.shift_remove(field));
+            if let Some((successor, value)) = successor.zip(value) {
+                request[successor] = value;
+            }
+        }
+        request
+    }
+
+    /// Gives the error back, unless the request is worth sending again without the field.
+    fn note_refused_field(&self, request: &Value, error: anyhow::Error) -> Result<()> {
+        let reply = error.downcast_ref::<ErrorReply>().filter(|own| own.status.is_client_error());
+        let said = reply.map(|own| own.message.to_lowercase()).unwrap_or_default();
+        let is_refused = |(field, _): &(&str, _)| {
+            let is_named = request.get(field).is_some() && said.contains(field);
+            is_named && NOT_TAKEN.iter().any(|words| said.contains(words))
+        };
+        let refused = DISPENSABLE.into_iter().find(is_refused).ok_or(error)?;
+        if self.refused().insert(refused)
+            && let (field, None) = refused
+        {
+            tracing::warn!("the model refuses `{field}`, so it samples by its own default");
+        }
+        Ok(())
+    }
+
+    fn send(&self, method: Method, path: &str, body: &str) -> Result<Value> {
+        let url = self.base.join(path)?;
+        let unreachable = |error: reqwest::Error| {
+            let cause = anyhow!(error.without_url());
+            Setback::Passing(cause.context(format!("cannot reach {}", self.address())), None)
+        };
+        let bytes = with_retries(BRIEFLY, || {
             let mut request = self.http.request(method.clone(), url.clone());
             if let Some(key) = &self.key {
                 request = request.bearer_auth(key);
             }
-            let outcome = self.runtime.block_on(async {
-                let response = request
-                    .header(CONTENT_TYPE, "application/json")
-                    .body(body.clone())
-                    .send()
-                    .await?;
-                reqwest::Result::Ok((response.status(), response.bytes().await?))
-            });
-            let failure = match outcome {
-                Ok((status, bytes)) if status.is_success() => {
-                    return serde_json::from_slice(&bytes).context("the response is not JSON");
-                }
-                Ok((status, bytes)) => {
-                    let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-                    let said = format!(
-                        "{} answered {status}: {:.500}",
-                        self.address(),
-                        body["error"]["message"].to_string()
-                    );
-                    if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {
-                        bail!(said);
-                    }
-                    anyhow!(said)
-                }
-                Err(error) => {
-                    anyhow!(error.without_url()).context(format!("cannot reach {}", self.address()))
-                }
-            };
-            std::thread::sleep(Duration::from_secs_f32(pauses.next().ok_or(failure)?));
-        }
+            let request = request.header(CONTENT_TYPE, "application/json").body(body.to_owned());
+            let response = request.send().map_err(unreachable)?;
+            let (status, headers) = (response.status(), response.headers().clone());
+            let bytes = response.bytes().map_err(unreachable)?;
+            if status.is_success() {
+                return Ok(bytes);
+            }
+            let reply = ErrorReply { address: self.address(), status, message: error_text(&bytes) };
+            Err(Setback::of_status(status, &headers, reply.into()))
+        })?;
+        serde_json::from_slice(&bytes)
+            .with_context(|| format!("the response is not JSON: {:.500}", error_text(&bytes)))
     }
+}
+
+/// A model that declines has answered too, so its refusal is its text.
+fn answer_text(response: &Value) -> Result<String> {
+    let choice = &response["choices"][0];
+    let message = choice["message"].as_object().with_context(|| {
+        format!("the response has no answer: {:.500}", error_text(response.to_string().as_bytes()))
+    })?;
+    let text: String = match message.get("content") {
+        Some(Value::String(text)) => text.clone(),
+        Some(Value::Array(parts)) => parts.iter().filter_map(|own| own["text"].as_str()).collect(),
+        _ => String::new(),
+    };
+    if !text.is_empty() {
+        return Ok(text);
+    }
+    let refusal = message.get("refusal").and_then(Value::as_str);
+    if refusal.is_some() || choice["finish_reason"] == "content_filter" {
+        tracing::warn!("the model refused a question, and that is recorded as its answer");
+    } else if response["usage"]["completion_tokens_details"]["reasoning_tokens"].as_u64() > Some(0)
+    {
+        tracing::warn!(
+            "the model spent its tokens on reasoning, and gave no text. Raise --max-tokens"
+        );
+    }
+    Ok(refusal.unwrap_or_default().into())
+}
+
+/// The message, where it is in a usual place, or else the whole body. It is one line.
+fn error_text(body: &[u8]) -> String {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    let places = ["/error/message", "/0/error/message", "/message", "/detail", "/error"];
+    let message = places.iter().find_map(|place| json.pointer(place)?.as_str());
+    let text = message.map_or_else(|| String::from_utf8_lossy(body), Into::into);
+    text.trim().replace(char::is_control, " ")
 }
