@@ -16,6 +16,7 @@ pub enum Finding {
     Helps,
     Harms,
     NoEffect,
+    TooFewPhotos,
 }
 
 impl From<Finding> for String {
@@ -24,6 +25,7 @@ impl From<Finding> for String {
             Finding::Helps => "helps",
             Finding::Harms => "harms",
             Finding::NoEffect => "no measurable effect",
+            Finding::TooFewPhotos => "no verdict",
         }
         .into()
     }
@@ -43,7 +45,7 @@ impl Verdict {
     fn new(arm: &Row, photos: usize, change: Estimate, finding: Finding, reason: String) -> Self {
         let (finding, reason) = match photos {
             ..FEWEST_PHOTOS => (
-                Finding::NoEffect,
+                Finding::TooFewPhotos,
                 format!("A verdict needs {FEWEST_PHOTOS} photos, and there are {photos}."),
             ),
             _ => (finding, reason),

@@ -56,8 +56,7 @@ fn an_arm_gets_pytorchs_answer_and_two_controls() {
 
     let arms = r#"--arm a={"value":3} --arm b={"value":3,"layers":[0,1]} --arm c={"value":3,"layers":[1,1]}"#;
     let printed = desk.run(&format!("eval {CHAIR} {MODEL} {arms} --out chair"), 0);
-    for part in ["a: no measurable effect", "a/cut", "c/random", "Looping", "PSH", "42/42 answers"]
-    {
+    for part in ["a: no verdict", "a/cut", "c/random", "Looping", "PSH", "42/42 answers"] {
         assert_has(&printed, part);
     }
     let steering = r#"c has directions "first", image_key 0.0, image_value 3.0, text_key 0.0, text_value 3.0, layers [1,1]."#;

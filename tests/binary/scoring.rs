@@ -157,7 +157,7 @@ fn the_verdict_tells_a_gain_from_shortening_and_noise() {
     let finding = |report: Value| report["verdicts"][0]["finding"].clone();
     assert_eq!(finding(verdict(gain, None, 60)), "helps");
     assert_eq!(finding(verdict(gain, Some(&gain), 60)), "no measurable effect");
-    assert_eq!(finding(verdict(gain, None, 10)), "no measurable effect");
+    assert_eq!(finding(verdict(gain, None, 12)), "no verdict");
     assert_eq!(finding(verdict(|photo| plain(photo + 1), None, 61)), "no measurable effect");
     assert_eq!(finding(verdict(|_| plain(1), None, 60)), "harms");
     assert_eq!(finding(verdict(|_| plain(0).repeat(3), None, 60)), "harms");
