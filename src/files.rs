@@ -1,7 +1,7 @@
 //! Reading and writing files, with errors that name them.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use atomic_write_file::AtomicWriteFile;
@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 /// Hands the text to `parse`, without the byte-order mark that Windows may have put before it.
 pub fn read_with<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     let read = || parse(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'));
+    refuse_parquet(path)?;
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
@@ -42,7 +43,24 @@ pub fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<V
 }
 
 /// A folder's entries, in order of name.
-pub fn list(folder: &Path) -> Result<Vec<std::path::PathBuf>> {
+/// Data sets on Hugging Face's hub come so, with their photos inside.
+fn refuse_parquet(path: &Path) -> Result<()> {
+    ensure!(
+        path.extension().is_none_or(|extension| extension != "parquet"),
+        "{} is a Parquet file. Export its photos to a folder, and its labels or questions as JSON",
+        path.display()
+    );
+    Ok(())
+}
+
+pub fn check_folder(path: &Path) -> Result<()> {
+    refuse_parquet(path)?;
+    ensure!(path.is_dir(), "{} is not a folder", path.display());
+    Ok(())
+}
+
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    refuse_parquet(folder)?;
     let list = || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>();
     let mut paths = list().with_context(|| format!("cannot list {}", folder.display()))?;
     paths.sort();

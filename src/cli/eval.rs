@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
@@ -14,7 +14,7 @@ use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Client, Remote, collect};
 use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
 use crate::eval::{Answers, Item, Report, Run, check_photos, saved};
-use crate::files::read_with;
+use crate::files::{check_folder, read_with};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -30,9 +30,8 @@ pub enum Command {
         /// POPE's files, such as coco_pope_random.json
         #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
         questions: Vec<PathBuf>,
-        /// The folder of photos
-        #[arg(long, value_name = "DIR", default_value = ".")]
-        images: PathBuf,
+        #[command(flatten)]
+        images: Images,
         #[command(flatten)]
         common: Common,
     },
@@ -44,9 +43,8 @@ pub enum Command {
         /// Files of queries [default: the generative and discriminative ones in --data]
         #[arg(long, value_name = "FILE", num_args = 1..)]
         queries: Vec<PathBuf>,
-        /// The folder of photos
-        #[arg(long, value_name = "DIR", default_value = ".")]
-        images: PathBuf,
+        #[command(flatten)]
+        images: Images,
         #[command(flatten)]
         common: Common,
     },
@@ -71,14 +69,31 @@ pub enum Command {
         /// MMHal-Bench's response_template.json
         #[arg(long, value_name = "FILE")]
         questions: PathBuf,
-        /// The folder of photos
-        #[arg(long, value_name = "DIR", default_value = ".")]
-        images: PathBuf,
+        #[command(flatten)]
+        images: Images,
         #[command(flatten)]
         judge: JudgeArgs,
         #[command(flatten)]
         common: Common,
     },
+}
+
+#[derive(clap::Args)]
+pub struct Images {
+    /// The folder of photos [default: .]
+    #[arg(long, value_name = "DIR")]
+    images: Option<PathBuf>,
+}
+
+impl Images {
+    fn folder(&self) -> Result<&Path> {
+        let folder = self.images.as_deref().unwrap_or(Path::new("."));
+        check_folder(folder).map(|()| folder)
+    }
+
+    fn for_run(&self, custom: Custom) -> Custom {
+        Custom { has_images_flag: self.images.is_some(), ..custom }
+    }
 }
 
 #[derive(clap::Args)]
@@ -139,6 +154,8 @@ struct Custom {
     photos: usize,
     has_random_control: bool,
     is_model_judged: bool,
+    /// Saved answers need no photos, but those that are asked for must be there.
+    has_images_flag: bool,
 }
 
 const OPEN: Custom = Custom {
@@ -147,6 +164,7 @@ const OPEN: Custom = Custom {
     photos: usize::MAX,
     has_random_control: false,
     is_model_judged: false,
+    has_images_flag: false,
 };
 const CHAIR: Custom =
     Custom { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
@@ -184,22 +202,23 @@ pub fn run(command: Command) -> Result<()> {
             let answered = common.answer(
                 truth.benchmark_name(),
                 items,
-                Custom { is_model_judged, ..CHAIR },
+                Custom { is_model_judged, has_images_flag: chair.labels.images.is_some(), ..CHAIR },
             )?;
             common.report(&*truth.scorer(&answered.items, &answered.arms), &answered)
         }
         Command::Pope { questions, images, common } => {
-            common.evaluate(Pope::read(&questions, &images)?, YES_OR_NO)
+            common.evaluate(Pope::read(&questions, images.folder()?)?, images.for_run(YES_OR_NO))
         }
         Command::Amber { data, queries, images, common } => {
-            common.evaluate(Amber::read(&data, &queries, &images)?, OPEN)
+            common.evaluate(Amber::read(&data, &queries, images.folder()?)?, images.for_run(OPEN))
         }
         Command::Mme { data, subsets, common } => {
             common.evaluate(Mme::read(&data, &subsets)?, Custom { id_key: "id", ..YES_OR_NO })
         }
         Command::Mmhal { questions, images, judge, common } => {
-            let ((mut mmhal, items), judge) = (Mmhal::read(&questions, &images)?, judge.connect()?);
-            let mut answered = common.answer(mmhal.name(), items, OPEN)?;
+            let ((mut mmhal, items), judge) =
+                (Mmhal::read(&questions, images.folder()?)?, judge.connect()?);
+            let mut answered = common.answer(mmhal.name(), items, images.for_run(OPEN))?;
             mmhal.judge(
                 &judge,
                 &answered.items,
@@ -250,6 +269,11 @@ impl Common {
                 }));
             check_unique("arms", files.iter().map(|(name, _)| name))?;
             let arms = saved::read(&files, custom.id_key, &mut items)?;
+            ensure!(
+                !custom.has_images_flag || items.iter().any(|item| item.photo.exists()),
+                "--images has none of the photos, such as {}",
+                items[0].photo.display()
+            );
             trial::make_folder(&self.out)?;
             return Ok(Answered {
                 items,

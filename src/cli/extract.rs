@@ -168,12 +168,20 @@ impl Args {
         if let Some(missing) = photos.iter().find(|photo| !photo.path.is_file()) {
             bail!("{} is labelled, but there is no such file", missing.path.display());
         }
+        let mut turned = 0;
         for photo in &photos {
             let check = || {
-                photo
-                    .covered(decode_picture(&std::fs::read(&photo.path)?)?.dimensions(), self.boxes)
+                let size = decode_picture(&std::fs::read(&photo.path)?)?.dimensions();
+                photo.covered(size, self.boxes).map(|_| photo.is_turned(size))
             };
-            check().with_context(|| format!("cannot use {}", photo.path.display()))?;
+            let is_turned =
+                check().with_context(|| format!("cannot use {}", photo.path.display()))?;
+            turned += usize::from(is_turned);
+        }
+        if turned > 0 {
+            tracing::warn!(
+                "the labels give {turned} photos' sizes from before they were turned upright. Their objects are taken to be on the upright photos, as Label Studio's are"
+            );
         }
         if self.labels.captions.is_none() {
             tracing::warn!("there are no --captions, so the text directions will be zero");

@@ -1,9 +1,10 @@
 //! The flags that name labelled photos.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::files::check_folder;
 use crate::labels::Labels;
 
 #[derive(clap::Args)]
@@ -17,11 +18,11 @@ pub struct LabelArgs {
     #[arg(long, value_name = "FILE", group = "source")]
     instances: Option<PathBuf>,
 
-    /// A folder of YOLO labels, in place of --instances
-    #[arg(long, value_name = "DIR", group = "source", requires = "images")]
+    /// A folder of YOLO labels, or a data.yaml, in place of --instances
+    #[arg(long, value_name = "PATH", group = "source")]
     labels: Option<PathBuf>,
 
-    /// The names of YOLO's classes, one a line
+    /// The names of YOLO's classes: a text file with one a line, or a data.yaml
     #[arg(long, value_name = "FILE", requires = "labels")]
     names: Option<PathBuf>,
 
@@ -41,12 +42,14 @@ impl LabelArgs {
     }
 
     pub fn read(&self) -> Result<Labels> {
-        let images = self.images.clone().unwrap_or_default();
+        let images = self.images.as_deref();
+        images.map_or(Ok(()), check_folder)?;
         let mut labels = match &self.labels {
-            Some(labels) => Labels::from_yolo(&images, labels, self.names.as_deref())?,
-            None => Labels::from_coco(&images, self.source())?,
+            Some(labels) => Labels::from_yolo(images, labels, self.names.as_deref())?,
+            None => Labels::from_coco(images.unwrap_or(Path::new("")), self.source())?,
         };
         self.captions.iter().try_for_each(|path| labels.add_captions(path))?;
+        tracing::info!("read {labels}");
         Ok(labels)
     }
 }

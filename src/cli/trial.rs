@@ -19,6 +19,7 @@ use crate::caption::find_photos;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
 use crate::eval::{Item, by_photo, check_photos};
+use crate::files::check_folder;
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
 use crate::steering::TUNING_PHOTOS;
@@ -26,7 +27,7 @@ use crate::steering::TUNING_PHOTOS;
 #[derive(clap::Args)]
 pub struct ChairArgs {
     #[command(flatten)]
-    labels: LabelArgs,
+    pub labels: LabelArgs,
 
     /// CHAIR's own synonyms.txt, to score as its scorer does [default: our own names]
     #[arg(long, value_name = "FILE", requires = "source")]
@@ -42,12 +43,13 @@ impl ChairArgs {
 
     pub fn read(&self) -> Result<(Truth, Vec<Item>)> {
         if let Some(folder) = self.labels.bare_folder() {
-            ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+            check_folder(folder)?;
             let item = |(index, photo): (_, PathBuf)| {
                 let id = photo.strip_prefix(folder).unwrap_or(&photo).display().to_string();
                 Item::new(id, photo, &self.prompt, index)
             };
             let photos = find_photos(std::slice::from_ref(folder))?;
+            tracing::info!("read {} photos, with no labels", photos.len());
             return Ok((Truth::Model, photos.into_iter().enumerate().map(item).collect()));
         }
         let labels = self.labels.read()?;
@@ -57,6 +59,8 @@ impl ChairArgs {
             .map_or_else(|| Ok(Objects::only(&labels.categories)), Objects::read)?;
         let reader = Reader { objects, is_official: self.synonyms.is_some() };
         let (chair, items) = Chair::new(&labels, reader, &self.prompt)?;
+        let captions = labels.photos.iter().flat_map(|photo| &photo.captions);
+        chair.warn_if_seldom_named(&Vec::from_iter(captions), "the labels' captions");
         Ok((Truth::Labels(chair.into()), items))
     }
 }

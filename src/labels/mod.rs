@@ -5,6 +5,8 @@ mod mask;
 mod objects;
 mod yolo;
 
+use std::collections::HashSet;
+use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +18,7 @@ pub use objects::{Objects, plural};
 
 pub struct Labels {
     pub photos: Vec<Photo>,
-    /// In lower case, with spaces between words.
+    /// In lower case, with spaces or hyphens between words. One that is empty is no class.
     pub categories: Vec<String>,
 }
 
@@ -53,7 +55,11 @@ impl TryFrom<serde_json::Value> for Id {
     fn try_from(value: serde_json::Value) -> Result<Self, Self::Error> {
         match value {
             serde_json::Value::String(text) => Ok(Self(text)),
-            serde_json::Value::Number(number) => Ok(Self(number.to_string())),
+            // Pandas writes 5 as 5.0.
+            serde_json::Value::Number(number) => {
+                let text = number.to_string();
+                Ok(Self(text.strip_suffix(".0").unwrap_or(&text).into()))
+            }
             _ => Err("an id must be a number or text"),
         }
     }
@@ -69,9 +75,16 @@ const VOC_NAMES: [(&str, &str); 6] = [
     ("tvmonitor", "tv"),
 ];
 
-fn category_name(name: &str) -> String {
-    let name = Vec::from_iter(name.to_lowercase().replace('_', " ").split_whitespace()).join(" ");
-    VOC_NAMES.iter().find(|(own, _)| *own == name).map_or(name, |(_, coco)| (*coco).into())
+fn category_name(given: &str) -> String {
+    // `TrafficLight` becomes `traffic-light`.
+    let mut name = String::new();
+    for (letter, before) in given.chars().zip([' '].into_iter().chain(given.chars())) {
+        name.extend((before.is_lowercase() && letter.is_uppercase()).then_some('-'));
+        name.extend(letter.to_lowercase());
+    }
+    let name = Vec::from_iter(name.replace('_', " ").split_whitespace()).join(" ");
+    let voc = VOC_NAMES.iter().find(|(own, _)| *own == name.replace('-', ""));
+    voc.map_or(name, |(_, coco)| (*coco).into())
 }
 
 fn rectangle([left, top, width, height]: [f64; 4]) -> Vec<f64> {
@@ -90,7 +103,29 @@ fn bounding_box(outline: &[f64]) -> Vec<f64> {
     vec![left, top, right, top, right, bottom, left, bottom]
 }
 
+impl fmt::Display for Labels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let classes = HashSet::<_>::from_iter(self.categories.iter().filter(|own| !own.is_empty()));
+        let objects: usize = self.photos.iter().map(|photo| photo.objects.len()).sum();
+        write!(f, "{} photos, {} classes and {objects} objects", self.photos.len(), classes.len())
+    }
+}
+
 impl Photo {
+    /// Whether its labels give the size that it had before it was turned upright.
+    pub fn is_turned(&self, (width, height): (u32, u32)) -> bool {
+        width != height && self.size == Some((height, width))
+    }
+
+    fn boxes_fit(&self, (width, height): (u32, u32)) -> bool {
+        self.objects.iter().all(|object| match object.region {
+            Region::Pixels { bounds: Some([left, top, across, down]), .. } => {
+                left + across <= f64::from(width + 1) && top + down <= f64::from(height + 1)
+            }
+            _ => true,
+        })
+    }
+
     pub fn has_regions(&self) -> bool {
         self.objects
             .iter()
@@ -100,8 +135,9 @@ impl Photo {
     /// For each pixel, row by row, whether an object covers it. One with no mask covers its box.
     pub fn covered(&self, size: (u32, u32), prefers_boxes: bool) -> Result<Vec<bool>> {
         let labelled = self.size.unwrap_or(size);
+        // Label Studio gives the stored size, but its boxes are on the upright photo.
         ensure!(
-            size == labelled,
+            size == labelled || self.is_turned(size) && self.boxes_fit(size),
             "its width and height are {size:?}, and its labels say {labelled:?}"
         );
         let mut all = Mask::new(size.0 as usize, size.1 as usize);

@@ -48,11 +48,13 @@ impl Objects {
         Self { longest: objects.longest.max(common.longest), ..objects }
     }
 
-    /// Adds the categories that no name stands for.
+    /// Adds the categories that no name stands for. Text may spell a hyphen as a space, or leave it out.
     pub fn include(&mut self, categories: &[String]) {
-        for name in categories {
-            if self.find(name).is_none() {
-                self.add([name.as_str()].into_iter());
+        for name in categories.iter().filter(|name| !name.is_empty()) {
+            let spellings = [name.replace('-', " "), name.clone(), name.replace('-', "")];
+            match spellings.iter().find_map(|spelling| self.find(spelling)) {
+                Some(known) => _ = self.by_name.entry(name.clone()).or_insert(known),
+                None => self.add(spellings.iter().map(String::as_str)),
             }
         }
     }

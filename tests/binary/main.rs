@@ -14,6 +14,7 @@ mod fit;
 mod harness;
 mod import;
 mod installing;
+mod labels;
 mod limits;
 mod operation;
 mod other_servers;

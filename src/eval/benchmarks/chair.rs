@@ -41,6 +41,9 @@ impl Truth {
 const LABELLED_NAME: &str = "CHAIR";
 const JUDGED_NAME: &str = "Model-judged CHAIR";
 
+const CAPTIONS_SAMPLED: usize = 1000;
+const LEAST_SHARE_NAMING: f64 = 0.1;
+
 pub struct Chair {
     source: Source,
     truths: Vec<BTreeSet<usize>>,
@@ -107,6 +110,18 @@ impl Chair {
             |(index, photo): (_, &Photo)| Item::new(&photo.id, photo.path.clone(), question, index);
         let items = labels.photos.iter().enumerate().map(item).collect();
         Ok((Self { source: Source::Words(reader), truths }, items))
+    }
+
+    /// That is the sign of classes that no one would write, such as `class_0`.
+    pub fn warn_if_seldom_named(&self, texts: &[&String], what: &str) {
+        let sample = &texts[..texts.len().min(CAPTIONS_SAMPLED)];
+        let naming = sample.iter().filter(|text| !self.source.read(text).0.is_empty()).count();
+        if (naming as f64) < LEAST_SHARE_NAMING * sample.len() as f64 {
+            tracing::warn!(
+                "only {naming} of {} of {what} name any class, so the scores say little. Check the classes' names, or give --synonyms",
+                sample.len()
+            );
+        }
     }
 
     pub fn is_model_judged(&self) -> bool {

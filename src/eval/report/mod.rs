@@ -33,6 +33,9 @@ impl<'a> Report<'a> {
         arms: &'a [Answers],
         settings: &'a Map<String, Value>,
     ) -> Self {
+        if let Some(chair) = benchmark.as_chair().filter(|chair| !chair.is_model_judged()) {
+            chair.warn_if_seldom_named(&Vec::from_iter(&arms[0].texts), "the model's captions");
+        }
         let marks = |arm| Marks::new(benchmark.as_chair()?, items, arm);
         Self {
             marks: arms.iter().filter_map(marks).collect(),
@@ -146,7 +149,7 @@ impl fmt::Display for Report<'_> {
         if self.arms.len() == 1 {
             writeln!(
                 f,
-                "There is one arm, so there is no verdict. Add one, such as --arm '{{\"value\": 0.3}}' or a second --answers.\n"
+                "There is one arm, so there is no verdict. Add one with --directions from `pti fit`, with --arm, or with a second --answers.\n"
             )?;
         }
         writeln!(

@@ -1,0 +1,138 @@
+//! Reads YOLO's labels: for each photo, a text file of the same name with a line for each object.
+
+mod dataset;
+mod lines;
+mod names;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use image::ImageFormat;
+
+use super::{Labels, Photo};
+use crate::files::{list, read_lines};
+use dataset::Dataset;
+use lines::{Line, Shape};
+
+/// As deep as `images/train` lies in a data set, with room to spare.
+const DEEPEST_FOLDER: usize = 4;
+
+/// A photo, and where its labels would be.
+struct Pair {
+    photo: PathBuf,
+    labels: PathBuf,
+}
+
+impl Labels {
+    /// `labels` is a folder, or a `data.yaml`, which can also say where the photos are.
+    pub fn from_yolo(images: Option<&Path>, labels: &Path, names: Option<&Path>) -> Result<Self> {
+        let yaml = [names, Some(labels)].into_iter().flatten().find(|path| is_yaml(path));
+        let dataset = yaml.map(Dataset::read).transpose()?.unwrap_or_default();
+        let pairs = match (images, is_yaml(labels)) {
+            (Some(images), false) => pairs_under(images, labels)?,
+            (Some(images), true) => photos_under(images, 0)?.into_iter().map(Pair::usual).collect(),
+            (None, true) => dataset.photos()?.into_iter().map(Pair::usual).collect(),
+            (None, false) => anyhow::bail!("a folder of --labels needs --images"),
+        };
+        let categories = match names.filter(|path| !is_yaml(path)) {
+            Some(path) => names::read(path)?,
+            None => dataset.names,
+        };
+        let pairs = in_labelled_folders(pairs);
+        let read = |pair: &Pair| match pair.labels.exists() {
+            true => read_lines(&pair.labels, |text| Line::parse(text, categories.len())),
+            false => Ok(Vec::new()),
+        };
+        let lines = pairs.iter().map(read).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            lines.iter().any(|own| !own.is_empty()),
+            "{} has no labels for the photos in {}",
+            labels.display(),
+            images.unwrap_or(labels).display()
+        );
+        let shape = match dataset.has_keypoints {
+            true => Shape::BoxAndKeypoints,
+            false => Shape::of(&Vec::from_iter(lines.iter().flatten())),
+        };
+        let photo = |((id, pair), lines): ((_, Pair), Vec<Line>)| Photo {
+            id,
+            path: pair.photo,
+            captions: Vec::new(),
+            objects: lines.into_iter().map(|line| line.object(shape)).collect(),
+            size: None,
+        };
+        let photos = ids(&pairs).into_iter().zip(pairs).zip(lines).map(photo).collect();
+        Ok(Self { photos, categories })
+    }
+}
+
+impl Pair {
+    /// Ultralytics' rule: the last folder named `images` has a twin named `labels`.
+    fn usual(photo: PathBuf) -> Self {
+        Self { labels: in_twin_folder(&photo).with_extension("txt"), photo }
+    }
+}
+
+fn in_twin_folder(photo: &Path) -> PathBuf {
+    let mut parts = Vec::from_iter(photo);
+    if let Some(folder) = parts.iter_mut().rfind(|part| **part == "images") {
+        *folder = "labels".as_ref();
+    }
+    parts.into_iter().collect()
+}
+
+fn is_yaml(path: &Path) -> bool {
+    path.extension().is_some_and(|own| own == "yaml" || own == "yml")
+}
+
+/// The two folders have the same subfolders, or else each subfolder has `images` and `labels`.
+fn pairs_under(images: &Path, labels: &Path) -> Result<Vec<Pair>> {
+    list(labels)?;
+    let pair = |photo: PathBuf| {
+        let inner = photo.strip_prefix(images).unwrap_or(&photo).with_extension("txt");
+        let mirrored = Some(labels.join(&inner)).filter(|file| file.exists());
+        Pair { labels: mirrored.unwrap_or_else(|| labels.join(in_twin_folder(&inner))), photo }
+    };
+    Ok(photos_under(images, 0)?.into_iter().map(pair).collect())
+}
+
+/// Those in the folder, or if it has none, those under its subfolders, such as `train` and `val`.
+fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
+    let mut entries = list(folder)?;
+    entries
+        .retain(|path| !path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"."));
+    let (mut photos, others): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|path| ImageFormat::from_path(path).is_ok());
+    if photos.is_empty() && depth < DEEPEST_FOLDER {
+        for inner in others.iter().filter(|path| path.is_dir()) {
+            photos.extend(photos_under(inner, depth + 1)?);
+        }
+    }
+    Ok(photos)
+}
+
+/// A photo with no file has no objects. But a whole folder with none, such as `test`, is not labelled.
+fn in_labelled_folders(mut pairs: Vec<Pair>) -> Vec<Pair> {
+    let folder = |pair: &Pair| pair.photo.parent().map(Path::to_owned);
+    let labelled = pairs.iter().filter(|pair| pair.labels.exists());
+    let (labelled, before) = (HashSet::<_>::from_iter(labelled.map(folder)), pairs.len());
+    pairs.retain(|pair| labelled.contains(&folder(pair)));
+    if !pairs.is_empty() && pairs.len() < before {
+        tracing::warn!(
+            "leaving out {} photos in folders that have no labels",
+            before - pairs.len()
+        );
+    }
+    pairs
+}
+
+/// Each photo's name without its suffix, or where two of those are the same, its whole path.
+fn ids(pairs: &[Pair]) -> Vec<String> {
+    let stem = |pair: &Pair| pair.photo.file_stem().unwrap_or_default().to_string_lossy().into();
+    let stems: Vec<String> = pairs.iter().map(stem).collect();
+    match HashSet::<_>::from_iter(&stems).len() == stems.len() {
+        true => stems,
+        false => pairs.iter().map(|pair| pair.photo.display().to_string()).collect(),
+    }
+}

@@ -1,0 +1,54 @@
+//! The names of YOLO's classes, from a text file.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::files::read_with;
+use crate::labels::category_name;
+
+/// Far above any data set's, so that a stray number cannot ask for all memory.
+const MOST_CLASSES: usize = 1_000_000;
+
+/// One a line, in order, or each after its number.
+pub fn read(path: &Path) -> Result<Vec<String>> {
+    read_with(path, |text| {
+        let lines = Vec::from_iter(text.trim_end().lines().map(str::trim));
+        ensure!(!lines.is_empty(), "it is empty");
+        let filled = lines.iter().copied().filter(|line| !line.is_empty());
+        let numbered: Vec<_> = filled.map(numbered).collect::<Option<_>>().unwrap_or_default();
+        // Names such as `30 km/h` begin with numbers too, but those do not count up from the start.
+        match numbered.iter().map(|&(number, _)| number).min() {
+            Some(0) => return by_number(numbered),
+            Some(1) => bail!(
+                "its lines are numbered from 1, and YOLO's classes from 0. If the numbers belong to the names, use a data.yaml"
+            ),
+            _ => {}
+        }
+        if let Some(blank) = lines.iter().position(|line| line.is_empty()) {
+            bail!(
+                "line {} is blank, so it is not clear which number each later name has",
+                blank + 1
+            );
+        }
+        Ok(lines.into_iter().map(category_name).collect())
+    })
+}
+
+/// Such as `0 person`, `0: person` or `0,person`.
+fn numbered(line: &str) -> Option<(usize, &str)> {
+    let (number, name) = line.split_once([' ', '\t', ':', ',', '.', '='])?;
+    Some((number.parse().ok()?, name.trim_start_matches([' ', '\t', ':', '=', '-'])))
+}
+
+/// A number that is left out has an empty name.
+pub fn by_number(numbered: Vec<(usize, impl AsRef<str>)>) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for (number, name) in numbered {
+        ensure!(number < MOST_CLASSES, "class {number} is past the limit of {MOST_CLASSES}");
+        names.resize(names.len().max(number + 1), String::new());
+        ensure!(names[number].is_empty(), "class {number} has two names");
+        names[number] = category_name(name.as_ref());
+    }
+    Ok(names)
+}

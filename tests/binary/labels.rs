@@ -1,0 +1,198 @@
+//! Labels as labelling tools export them.
+
+use serde_json::{Value, json};
+
+use crate::harness::{assert_has, fixture, tensor};
+use crate::scoring::{Desk, assert_scores};
+
+/// Photo 0 has a dog and a traffic light, and photo 1 a cat.
+const YOLO: [&str; 2] = ["0 .5 .5 .2 .2\n1 .5 .5 .2 .2\n", "2 .5 .5 .2 .2\n"];
+const NAMES: &str = "dog\ntraffic light\ncat\n";
+
+fn desk() -> Desk {
+    let desk = Desk::new();
+    let texts = ["Animals: a dog at the traffic light.", "A dog and a cat, two animals."];
+    desk.lines("a", [0, 1].map(|id| json!({"image_id": id, "caption": texts[id]})));
+    desk
+}
+
+/// Of 4 mentions, the second photo's dog is invented.
+#[track_caller]
+fn assert_read(desk: &Desk, flags: &str) {
+    let printed = desk.run(&format!("eval chair {flags} --answers a --out run"), 0);
+    assert_has(&printed, "read 2 photos, 3 classes and 3 objects");
+    let report = desk.read("run/report.json").parse().unwrap();
+    assert_scores(&report, 0, &[("CHAIR_S", 50.0), ("CHAIR_I", 25.0), ("Recall", 100.0)]);
+}
+
+#[track_caller]
+fn assert_refuses(desk: &Desk, flags: &str, cause: &str) {
+    assert_has(&desk.run(&format!("eval chair {flags} --answers a --out run"), 1), cause);
+}
+
+fn coco() -> Value {
+    let image = |id| json!({"id": id, "file_name": format!("{id}.png"), "width": 50, "height": 37});
+    let object = |(image, id)| json!({"image_id": image, "category_id": id, "bbox": [5, 4, 20, 9]});
+    let category = |(id, name)| json!({"id": id, "name": name, "supercategory": "animals"});
+    json!({
+        "images": ([0, 1].map(image)),
+        "annotations": ([(0, 1), (0, 2), (1, 3)].map(object)),
+        "categories": Value::from_iter((1..).zip(NAMES.lines()).map(category)),
+    })
+}
+
+fn coco_with(place: &str, value: Value) -> String {
+    let mut labels = coco();
+    *labels.pointer_mut(place).unwrap() = value;
+    labels.to_string()
+}
+
+#[test]
+fn a_category_that_only_groups_others_or_has_no_name_is_no_class() {
+    for name in ["animals", "", " "] {
+        let (desk, mut labels) = (desk(), coco());
+        let unused = json!({"id": 0, "name": name, "supercategory": "none"});
+        labels["categories"].as_array_mut().unwrap().insert(0, unused);
+        assert_read(desk.write("coco.json", labels.to_string()), "--instances coco.json");
+    }
+}
+
+#[test]
+fn a_class_matches_however_its_words_are_joined() {
+    for name in ["traffic-light", "Traffic_Light", "TrafficLight", " traffic  light "] {
+        let labels = coco_with("/categories/1/name", name.into());
+        assert_read(desk().write("coco.json", labels), "--instances coco.json");
+    }
+}
+
+#[test]
+fn classes_that_no_caption_names_get_a_warning() {
+    let desk = desk();
+    let classes = Value::from_iter((1..4).map(|id| json!({"id": id, "name": format!("c{id}")})));
+    desk.write("odd.json", coco_with("/categories", classes))
+        .write("usual.json", coco().to_string());
+    desk.write("captions.json", r#"{"annotations": [{"image_id": 0, "caption": "A dog."}]}"#);
+    let eval = "eval chair --captions captions.json --answers a --out run --instances";
+    let printed = desk.run(&format!("{eval} odd.json"), 0);
+    assert_has(&printed, "only 0 of 1 of the labels' captions name any class");
+    assert_has(&printed, "only 0 of 2 of the model's captions name any class");
+    assert!(!desk.run(&format!("{eval} usual.json"), 0).contains("name any class"));
+}
+
+#[test]
+fn a_wrong_folder_or_a_parquet_file_is_named() {
+    let desk = desk();
+    desk.write("coco.json", coco().to_string()).write("other/9.png", "").write("x.parquet", "PAR1");
+    assert_refuses(&desk, "--instances coco.json --images absent", "absent is not a folder");
+    assert_refuses(&desk, "--instances coco.json --images other", "has none of the photos");
+    for flags in
+        ["--instances x.parquet", "--images x.parquet", "--images other --labels x.parquet"]
+    {
+        assert_refuses(&desk, flags, "Export its photos to a folder");
+    }
+}
+
+/// `{}` in each pattern stands for `train` or `val`, which have one photo each.
+fn yolo(images: &str, labels: &str, texts: [&str; 2]) -> Desk {
+    let desk = desk();
+    for (index, split) in ["train", "val"].into_iter().enumerate() {
+        desk.write(&format!("{}/{index}.png", images.replace("{}", split)), "");
+        desk.write(&format!("{}/{index}.txt", labels.replace("{}", split)), texts[index]);
+    }
+    desk.write("names.txt", NAMES);
+    desk
+}
+
+const FOLDERS: &str = "--images images --labels labels --names names.txt";
+
+#[test]
+fn yolos_names_are_read_rightly_or_refused() {
+    let desk = yolo("images", "labels", YOLO);
+    for names in [
+        NAMES,
+        "\u{feff}dog\r\ntraffic light\r\ncat\r\n\r\n",
+        "0 dog\n1 traffic light\n2 cat",
+        "2: cat\n\n0: dog\n1: traffic light",
+    ] {
+        assert_read(desk.write("names.txt", names), FOLDERS);
+    }
+    for (names, cause) in [
+        ("dog\n\ntraffic light\ncat", "line 2 is blank"),
+        ("1 dog\n2 traffic light\n3 cat", "numbered from 1"),
+        ("0 dog\n0 cat", "class 0 has two names"),
+        ("dog\ncat", "class 2 has no name"),
+    ] {
+        assert_refuses(desk.write("names.txt", names), FOLDERS, cause);
+    }
+}
+
+#[test]
+fn a_yolo_class_may_be_a_float_and_needs_no_box() {
+    for texts in [["0.0 .5 .5 .2 .2\n1.000e+00 .5 .5 .2 .2", "2.0 .5 .5 .2 .2"], ["0\n1", "2"]] {
+        assert_read(&yolo("images", "labels", texts), FOLDERS);
+    }
+    assert_refuses(&yolo("images", "labels", ["0.5 .5 .5 .2 .2", ""]), FOLDERS, "a class's number");
+}
+
+#[test]
+fn a_data_yaml_leads_to_every_split() {
+    let ultralytics = yolo("set/images/{}", "set/labels/{}", YOLO);
+    let splits = "path: /elsewhere/set # root\ntrain: images/train\nval: images/val\ntest:\n";
+    let names = "names:\n  0: dog\n  1: traffic light\n  2: cat\n";
+    ultralytics.write("set/data.yaml", format!("{splits}{names}"));
+    assert_read(&ultralytics, "--labels set/data.yaml");
+    assert_read(&ultralytics, "--images set/images --labels set/labels --names set/data.yaml");
+
+    let roboflow = yolo("set/{}/images", "set/{}/labels", YOLO);
+    let splits = "train: ../train/images\nval: ../val/images\ntest: ../test/images\n";
+    roboflow
+        .write("set/data.yaml", format!("{splits}nc: 3\nnames: ['dog', 'traffic-light', 'cat']"));
+    assert_read(&roboflow, "--labels set/data.yaml");
+    assert_read(&roboflow, "--images set --labels set --names names.txt");
+    assert_refuses(roboflow.write("set/data.yaml", splits), "--labels set/data.yaml", "no `names`");
+}
+
+/// They depend on which pixels the objects cover.
+#[track_caller]
+fn directions(desk: &Desk, flags: &str) -> Vec<f32> {
+    for (index, name) in ["wide", "other"].into_iter().enumerate() {
+        let photo = image::open(fixture(format!("pictures/{name}.png"))).unwrap();
+        desk.write(&format!("images/{index}.png"), "");
+        let path = desk.path(&format!("images/{index}.png"));
+        photo.resize_exact(50, 37, image::imageops::Nearest).save(path).unwrap();
+    }
+    let model = fixture("tiny");
+    desk.run(&format!("extract --model {} {flags} --out d.safetensors", model.display()), 0);
+    tensor(desk.path("d.safetensors"), "image.value")
+}
+
+#[test]
+fn a_pose_is_its_box() {
+    let of = |line: &str, flags: &str| {
+        let desk = yolo("images", "labels", [line; 2]);
+        desk.write("pose.yaml", "kpt_shape: [2, 2]\nnames: [dog]");
+        directions(&desk, &format!("--images images --labels labels {flags}"))
+    };
+    let of_box = of("0 .5 .5 .4 .6", "");
+    assert_eq!(of("0 .5 .5 .4 .6 .4 .3 2 0 0 0", ""), of_box);
+    assert_eq!(of("0 .5 .5 .4 .6 .4 .3 .9 .1", "--names pose.yaml"), of_box);
+    assert_ne!(of("0 .5 .5 .4 .6 .4 .3 .9 .1", ""), of_box);
+}
+
+#[test]
+fn cocos_dialects_cover_the_same_pixels() {
+    let of = |labels: String| {
+        directions(desk().write("coco.json", labels), "--images images --instances coco.json")
+    };
+    let clean = of(coco().to_string());
+    for (place, value) in [
+        ("/annotations/2/bbox", json!(["5", "4.0", "20", "9"])),
+        ("/annotations/2/image_id", json!(1.0)),
+        ("/images/0/file_name", json!("images\\0.png")),
+        ("/images/0/file_name", json!("C:\\Users\\a\\0.png")),
+        ("/images/0", json!({"id": 0, "file_name": "0.png", "width": 37, "height": "50"})),
+    ] {
+        assert_eq!(of(coco_with(place, value.clone())), clean, "{value}");
+    }
+    assert_ne!(of(coco_with("/annotations/2/bbox", json!([9, 9, 20, 9]))), clean);
+}
