@@ -1,5 +1,6 @@
 //! Reading and writing files, with errors that name them.
 
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +10,8 @@ use serde::de::DeserializeOwned;
 
 /// Hands the text to `parse`, without the byte-order mark that Windows may have put before it.
 pub fn read_with<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let read = || parse(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'));
     refuse_parquet(path)?;
+    let read = || parse(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'));
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
@@ -42,7 +43,6 @@ pub fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<V
     })
 }
 
-/// A folder's entries, in order of name.
 /// Data sets on Hugging Face's hub come so, with their photos inside.
 fn refuse_parquet(path: &Path) -> Result<()> {
     ensure!(
@@ -59,6 +59,7 @@ pub fn check_folder(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// A folder's entries, in order of name.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     refuse_parquet(folder)?;
     let list = || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>();
@@ -86,5 +87,19 @@ pub fn check_writable(path: &Path) -> Result<()> {
 
 /// Enough of a hash to tell one input from another.
 pub fn digest(bytes: &[u8]) -> String {
-    blake3::hash(bytes).to_hex()[..12].into()
+    shorten(blake3::hash(bytes))
+}
+
+/// Of their contents, one after another.
+pub fn digest_of_files(paths: &[PathBuf]) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for path in paths {
+        let read = File::open(path).and_then(|file| hasher.update_reader(file).map(drop));
+        read.with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(shorten(hasher.finalize()))
+}
+
+fn shorten(hash: blake3::Hash) -> String {
+    hash.to_hex()[..12].into()
 }

@@ -8,6 +8,8 @@ use serde_json::{Map, Value};
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
+use crate::eval::MODEL_FILES;
+use crate::files::digest_of_files;
 use crate::model::Identity;
 use crate::service::Service;
 
@@ -25,6 +27,7 @@ impl Loaded {
         let mut settings = Map::new();
         settings.insert("model".into(), args.describe()?);
         settings.insert("weights".into(), identity.fingerprint.clone().into());
+        settings.insert(MODEL_FILES.into(), digest_of_files(&identity.files)?.into());
         settings.insert("dtype".into(), model.kernels().precision().name().into());
         let catalog = catalog.load(&identity)?;
         let (engine, _) = engine.start(model, &mut prompter, args.gpu_memory_fraction)?;

@@ -14,6 +14,10 @@ use crate::journal::Journal;
 
 const FORMAT_VERSION: u32 = 1;
 
+/// The setting that has a digest of the model's weights, configs, tokenizer and template. A run from
+/// an earlier release lacks it, and takes it on when it is resumed.
+pub const MODEL_FILES: &str = "model_files";
+
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u32,
@@ -63,7 +67,8 @@ impl Run {
                 "{} has format version {version}, and this release reads version {FORMAT_VERSION}",
                 path.display()
             );
-            for name in old.settings.keys().chain(manifest.settings.keys()) {
+            let added = manifest.settings.keys().filter(|name| *name != MODEL_FILES);
+            for name in old.settings.keys().chain(added) {
                 let [old, new] =
                     [&old, &manifest].map(|own| own.settings.get(name).unwrap_or(&Value::Null));
                 check_same(folder, name, old, new)?;

@@ -333,6 +333,21 @@ fn a_cut_run_resumes_and_a_changed_one_is_refused() {
 }
 
 #[test]
+fn a_run_is_not_resumed_with_any_part_of_the_model_changed() {
+    let desk = desk();
+    let eval = |code| desk.run(&format!("eval {CHAIR} --model copy --samples 1 --out run"), code);
+    desk.copy_model();
+    eval(0);
+    desk.set_weight("model.connector.modality_projection.proj.weight", 0.5);
+    assert_has(&eval(1), "model_files was");
+    let template = desk.copy_model().read("copy/chat_template.jinja");
+    desk.write("copy/chat_template.jinja", template.replace("Assistant:", "Helper:"));
+    assert_has(&eval(1), "model_files was");
+    desk.copy_model().write("copy/README.md", "A note changes nothing.");
+    assert_has(&eval(0), "and 0 remain");
+}
+
+#[test]
 fn a_version_1_run_opens_whole() {
     let desk = desk();
     for name in ["run.json", "answers.jsonl"] {
