@@ -68,7 +68,7 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(request: &Request) -> Self {
-        let mut counts = TokenCounts::new(&request.sampling, &request.prompt.tokens);
+        let mut counts = TokenCounts::default();
         request.answer_start.iter().for_each(|&token| counts.record(token));
         Self { generated: 0, counts, text: TextStream::default(), grammar: request.grammar.clone() }
     }
@@ -79,7 +79,7 @@ impl Draft {
         let may_stop = self.generated >= stopping.min_tokens;
         Adjustments {
             biases: &sampling.logit_bias,
-            penalties: self.counts.penalties(sampling),
+            penalties: self.counts.penalties(sampling, &request.prompt.tokens),
             banned: if may_stop { Vec::new() } else { stopping.tokens.iter().copied().collect() },
             allowed: self.grammar.as_ref().map(Grammar::allowed),
         }

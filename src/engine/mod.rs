@@ -90,6 +90,11 @@ pub struct Event {
     pub at: Instant,
 }
 
+/// A request pauses once this many of its events are unread, so that they cannot fill the memory.
+pub fn most_unread(choices: usize) -> usize {
+    256 + 4 * choices
+}
+
 /// How busy the engine is in its present step.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
@@ -169,7 +174,7 @@ impl Engine {
     /// The longest answer must be within [`Engine::room`]. Dropping the receiver cancels the
     /// request. If it closes before every choice has finished, the engine has failed.
     pub fn submit(&self, request: Request) -> mpsc::Receiver<Event> {
-        // Room for the whole answer, so that the engine never waits for a reader.
+        // Room for the whole answer, since a search sends all of it at once. Only what is used takes memory.
         let (events, receiver) = mpsc::channel(request.choices * request.stopping.max_tokens);
         let _ = self.submissions.send((request, events));
         receiver

@@ -1,6 +1,7 @@
 //! A request's sampling settings, and what its penalties count.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock};
 
 use rand::Rng;
 
@@ -55,21 +56,20 @@ impl Sampling {
     }
 }
 
-/// How often each token has been generated. The prompt's tokens are here with zero.
-#[derive(Clone)]
-pub struct TokenCounts(HashMap<u32, u32>);
+/// How often each token has been generated.
+#[derive(Clone, Default)]
+pub struct TokenCounts {
+    generated: HashMap<u32, u32>,
+    /// Each once. They are found at the first draw, so that a request that waits does not hold them.
+    of_prompt: Arc<OnceLock<Box<[u32]>>>,
+}
 
 impl TokenCounts {
-    pub fn new(sampling: &Sampling, prompt: &[u32]) -> Self {
-        let penalised = if sampling.repetition_penalty == 1.0 { &[] } else { prompt };
-        Self(penalised.iter().map(|&token| (token, 0)).collect())
-    }
-
     pub fn record(&mut self, token: u32) {
-        *self.0.entry(token).or_default() += 1;
+        *self.generated.entry(token).or_default() += 1;
     }
 
-    pub fn penalties(&self, sampling: &Sampling) -> Vec<Penalty> {
+    pub fn penalties(&self, sampling: &Sampling, prompt: &[u32]) -> Vec<Penalty> {
         if !sampling.has_penalties() {
             return Vec::new();
         }
@@ -81,7 +81,11 @@ impl TokenCounts {
                 _ => sampling.presence_penalty + sampling.frequency_penalty * count as f32,
             },
         };
-        self.0.iter().map(penalty).collect()
+        let penalised = if sampling.repetition_penalty == 1.0 { &[] } else { prompt };
+        let distinct = || BTreeSet::from_iter(penalised).into_iter().copied().collect();
+        let of_prompt = self.of_prompt.get_or_init(distinct).iter();
+        let unsaid = of_prompt.filter(|token| !self.generated.contains_key(token));
+        self.generated.iter().chain(unsaid.map(|token| (token, &0))).map(penalty).collect()
     }
 }
 
@@ -147,11 +151,11 @@ mod tests {
             repetition_penalty: 2.0,
             ..PLAIN
         };
-        let mut counts = TokenCounts::new(&sampling, &[0, 1]);
+        let mut counts = TokenCounts::default();
         counts.record(2);
         counts.record(2);
         let mut logits = [4.0, -4.0, 4.0, 4.0];
-        let penalties = counts.penalties(&sampling);
+        let penalties = counts.penalties(&sampling, &[0, 1, 1, 2]);
         Adjustments { penalties, ..Default::default() }.apply(&mut logits);
         assert_eq!(logits, [2.0, -8.0, 2.0 - 0.5 - 2.0 * 0.25, 4.0]);
     }

@@ -13,11 +13,34 @@ use crate::prompt::{Prompt, Tile};
 pub struct Group<T> {
     pub id: u64,
     pub sequences: Vec<Sequence>,
+    pub client: ClientId,
+    /// When it last started to run, as a count of all that have.
+    pub admitted: u64,
+    /// Whether its client has yet to read what it was sent, so that it must not go on.
+    pub is_stalled: bool,
     pub preemptions: usize,
     /// Whether it was put ahead of others that were waiting.
     pub goes_first: bool,
     /// The worker's own state.
     pub state: T,
+}
+
+/// Groups that have the same one share a client's part of the engine.
+pub type ClientId = usize;
+
+impl<T> Group<T> {
+    fn branches(&self) -> impl Iterator<Item = &Branch> {
+        self.sequences.iter().flat_map(|sequence| &sequence.branches)
+    }
+
+    /// Of all its branches, computed or not.
+    pub fn tokens(&self) -> usize {
+        self.branches().map(Branch::len).sum()
+    }
+
+    pub fn needs_one_token(&self) -> bool {
+        self.branches().map(|branch| branch.len() - branch.computed).sum::<usize>() == 1
+    }
 }
 
 /// Stands for an answer that several requests write, one after another.

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::Sender;
 use super::scheduler::Piece;
 use super::search::Picker;
 use super::sequence::{Group, Sequence};
-use super::{Event, Lane, Method, Next, Output, Progress, Request};
+use super::{Event, Lane, Method, Next, Output, Progress, Request, most_unread};
 use crate::executor::{Chunk, HeldTile, ShiftedStem, Tokens};
 use crate::kernels::{Draw, Pick};
 use crate::prompt::Vocabulary;
@@ -33,6 +33,11 @@ pub struct LaneState {
 impl State {
     pub fn cache_salt(&self) -> &str {
         self.request.cache_salt.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        let unread = self.events.max_capacity() - self.events.capacity();
+        unread >= most_unread(self.request.choices)
     }
 
     pub fn is_over(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use candle_core::Result;
 use tokio::sync::watch;
@@ -14,6 +15,9 @@ use super::{Load, Next, Output, Submission};
 use crate::executor::{Executor, Step};
 use crate::model::Notes;
 use crate::prompt::{Tile, Vocabulary};
+
+/// While every answer waits for its reader, it looks this often whether one has read on.
+const STALLED_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Worker {
     pub load: watch::Sender<Load>,
@@ -46,26 +50,34 @@ impl Worker {
                 self.accept(submission);
             }
             queue.try_iter().for_each(|submission| self.accept(submission));
-            self.step()?;
+            let has_worked = self.step()?;
+            if !has_worked && let Ok(submission) = queue.recv_timeout(STALLED_PAUSE) {
+                self.accept(submission);
+            }
         }
     }
 
     pub fn accept(&mut self, (request, events): Submission) {
         let request = Arc::new(request);
-        for picker in search::start(&request) {
+        // A check's question ends with its first token, so it takes nothing of its client's share.
+        let client = match request.is_follow_up && request.stopping.max_tokens == 1 {
+            true => Arc::as_ptr(&request).addr(),
+            false => Arc::as_ptr(&request.ticket).addr(),
+        };
+        let goes_first = request.is_follow_up;
+        let choices = search::start(request.clone()).map(move |picker| {
             let (sequences, lanes) = start_lanes(&request, request.method.as_deref());
-            let state = State { request: request.clone(), events: events.clone(), picker, lanes };
-            match request.is_follow_up {
-                true => self.scheduler.add_first(sequences, state),
-                false => self.scheduler.add(sequences, state),
-            }
-        }
+            (sequences, State { request: request.clone(), events: events.clone(), picker, lanes })
+        });
+        self.scheduler.add(client, goes_first, Box::new(choices));
     }
 
     /// A GPU gets this step before the host has the last one's tokens. While it computes, the host
     /// takes those tokens, and so knows the masks and penalties that this step's draws need.
-    pub fn step(&mut self) -> Result<()> {
+    /// Returns whether there was anything to compute.
+    pub fn step(&mut self) -> Result<bool> {
         self.scheduler.remove(State::is_over);
+        self.scheduler.mark_stalled(State::is_stalled);
         let is_encoded =
             |state: &State, tile: &Tile| self.executor.has_encoded(tile, state.cache_salt());
         let plan = self.scheduler.schedule(&is_encoded);
@@ -76,7 +88,8 @@ impl Worker {
         if !self.executor.runs_ahead() {
             self.collect()?;
         }
-        self.search(ready)
+        self.search(ready)?;
+        Ok(!plan.pieces.is_empty())
     }
 
     fn publish_load(&self) {
@@ -184,7 +197,7 @@ mod tests {
             let request =
                 Request { choices: 3, ..Request::greedy(prompt, None, Stopping::after(100)) };
             worker.accept((request, events));
-            (0..steps).try_for_each(|_| worker.step())?;
+            (0..steps).try_for_each(|_| worker.step().map(drop))?;
             assert!(!worker.scheduler.is_idle() && client.is_empty() != has_tokens);
             drop(client);
             worker.step()?;

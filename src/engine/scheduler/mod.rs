@@ -1,24 +1,27 @@
 //! Decides what each step computes. It holds no tensors, and does not wait.
 //!
 //! A sequence has known tokens and computed tokens. Each step spends one budget on closing those
-//! gaps, oldest sequence first. Chunked prefill, decoding and resuming all follow from that.
+//! gaps, in the order of [`sharing`]. Chunked prefill, decoding and resuming all follow from that.
 
 mod paging;
+mod sharing;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::blocks::BlockPool;
-use super::sequence::{Group, Sequence};
+use super::sequence::{ClientId, Group, Sequence};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 use crate::prompt::{Prompt, Tile};
 use paging::{
-    NoRoom, blocks_needed, grow, make_room, publish, release_blocks, rewind, seal, share_stem,
-    take_answer_blocks, take_cached_blocks,
+    NoRoom, grow, make_room, publish, release_blocks, rewind, seal, share_stem, take_answer_blocks,
+    take_cached_blocks,
 };
+use sharing::Waiting;
 
 impl Limits {
     /// The longest answer that fits an otherwise empty cache. After a preemption, branches share
@@ -37,6 +40,16 @@ pub struct Plan {
     pub copies: Vec<(BlockId, BlockId)>,
     pub shifts: Vec<SequenceIndex>,
     pub pieces: Vec<Piece>,
+}
+
+impl Plan {
+    /// For a group that has left `running`, which moves the later ones up.
+    fn forget(&mut self, group: usize) {
+        self.shifts.retain(|shifted| shifted.group != group);
+        self.pieces.retain(|piece| piece.of.group != group);
+        let indexes = self.shifts.iter_mut().chain(self.pieces.iter_mut().map(|own| &mut own.of));
+        indexes.filter(|index| index.group > group).for_each(|index| index.group -= 1);
+    }
 }
 
 /// A sequence, by its group's index in `running` and its own in the group.
@@ -65,16 +78,21 @@ struct Budget {
 /// Whether a tile's encoding is at hand for the group with this state, so that it needs no tower.
 pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 
+/// The sequences and the state of each group of one request.
+pub type Choices<T> = Box<dyn Iterator<Item = (Vec<Sequence>, T)> + Send>;
+
 pub struct Scheduler<T> {
-    /// Oldest first, by when they were admitted.
+    /// In the order of their turns in the last step.
     pub running: Vec<Group<T>>,
-    waiting: VecDeque<Group<T>>,
+    waiting: VecDeque<Waiting<T>>,
     pool: BlockPool,
     limits: Limits,
     groups_added: u64,
+    admissions: u64,
+    steps: u64,
 }
 
-impl<T> Scheduler<T> {
+impl<T: 'static> Scheduler<T> {
     pub fn new(limits: Limits) -> Self {
         Self {
             running: Vec::new(),
@@ -82,26 +100,30 @@ impl<T> Scheduler<T> {
             pool: BlockPool::new(limits.blocks),
             limits,
             groups_added: 0,
+            admissions: 0,
+            steps: 0,
         }
     }
 
-    /// Makes a group of the sequences. They must never outgrow [`Limits::room`].
-    pub fn add(&mut self, sequences: Vec<Sequence>, state: T) {
-        let group = self.new_group(sequences, state);
-        self.waiting.push_back(group);
-    }
-
-    /// As `add`, but it waits only for groups that were preempted, or were added like this.
-    /// Such groups may run beside a full set of others, up to as many again.
-    pub fn add_first(&mut self, sequences: Vec<Sequence>, state: T) {
-        let group = Group { goes_first: true, ..self.new_group(sequences, state) };
-        let place = self.waiting.partition_point(|own| own.preemptions > 0 || own.goes_first);
-        self.waiting.insert(place, group);
-    }
-
-    fn new_group(&mut self, sequences: Vec<Sequence>, state: T) -> Group<T> {
+    /// Their sequences must never outgrow [`Limits::room`]. One that `goes_first` waits only for
+    /// its like and for preempted groups, and may run beside a full set of others.
+    pub fn add(&mut self, client: ClientId, goes_first: bool, mut choices: Choices<T>) {
+        let Some((sequences, state)) = choices.next() else { return };
         self.groups_added += 1;
-        Group { id: self.groups_added, sequences, preemptions: 0, goes_first: false, state }
+        let group = Group {
+            id: self.groups_added,
+            sequences,
+            client,
+            admitted: 0,
+            is_stalled: false,
+            preemptions: 0,
+            goes_first,
+            state,
+        };
+        let is_ahead =
+            |own: &Waiting<T>| !goes_first || own.group.preemptions > 0 || own.group.goes_first;
+        let place = self.waiting.partition_point(is_ahead);
+        self.waiting.insert(place, Waiting { group, rest: choices, preempted_in_step: None });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -115,13 +137,21 @@ impl<T> Scheduler<T> {
 
     /// The groups that run, and those that were preempted.
     pub fn started(&mut self) -> impl Iterator<Item = &mut Group<T>> {
-        let preempted = self.waiting.iter_mut().take_while(|group| group.preemptions > 0);
-        self.running.iter_mut().chain(preempted)
+        let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
+        self.running.iter_mut().chain(waiting.take_while(|group| group.preemptions > 0))
+    }
+
+    /// A stalled group gets no turn, and gives way to any other.
+    pub fn mark_stalled(&mut self, is_stalled: impl Fn(&T) -> bool) {
+        let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
+        for group in self.running.iter_mut().chain(waiting) {
+            group.is_stalled = is_stalled(&group.state);
+        }
     }
 
     /// Forgets the groups that are `done`, and frees their blocks.
     pub fn remove(&mut self, done: impl Fn(&T) -> bool) {
-        self.waiting.retain(|group| !done(&group.state));
+        self.waiting.retain(|own| !done(&own.group.state));
         for group in self.running.extract_if(.., |group| done(&group.state)) {
             for mut sequence in group.sequences {
                 release_blocks(&mut self.pool, &mut sequence);
@@ -131,19 +161,27 @@ impl<T> Scheduler<T> {
     }
 
     pub fn schedule(&mut self, is_encoded: IsEncoded<T>) -> Plan {
+        self.steps += 1;
+        self.admit();
+        self.order_turns();
         let mut plan = Plan::default();
         let mut budget = Budget { tokens: self.limits.step_tokens, tiles: self.limits.step_tiles };
         let mut next = SequenceIndex::default();
-        let mut admitting = true;
-        while budget.tokens > 0 && (next.group < self.running.len() || admitting && self.admit()) {
+        while budget.tokens > 0 && self.running.get(next.group).is_some_and(|own| !own.is_stalled) {
             match self.advance(next, &mut budget, &mut plan, is_encoded) {
                 Ok(()) if next.lane + 1 < self.running[next.group].sequences.len() => {
                     next.lane += 1
                 }
                 Ok(()) => next = SequenceIndex { group: next.group + 1, lane: 0 },
                 Err(NoRoom) => {
-                    self.preempt_youngest(&mut plan);
-                    admitting = false;
+                    let loser = self.first_to_give_way().expect("one of them found no room");
+                    self.preempt(loser);
+                    plan.forget(loser);
+                    match loser.cmp(&next.group) {
+                        Ordering::Less => next.group -= 1,
+                        Ordering::Equal => next.lane = 0,
+                        Ordering::Greater => {}
+                    }
                 }
             }
         }
@@ -181,33 +219,18 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Starts the first waiting group, if all known tokens fit. Room for tokens not yet generated
-    /// is not reserved, since most answers end long before their limit.
-    fn admit(&mut self) -> bool {
-        let Some(next) = self.waiting.front() else { return false };
-        let sequences = self.running.iter().chain([next]).flat_map(|group| &group.sequences);
-        let needed: usize = sequences.map(|own| blocks_needed(&self.pool, own)).sum();
-        // Or else it would wait for the end of the answers that may be waiting for it.
-        let most_groups = self.limits.sequences * if next.goes_first { 2 } else { 1 };
-        let fits = self.running.len() < most_groups && needed <= self.pool.available();
-        if fits {
-            self.running.extend(self.waiting.pop_front());
-        }
-        fits
-    }
-
-    /// Whether an older sequence is about to publish the block that this one would compute next.
+    /// Whether a sequence with an earlier turn is about to publish the block that this one would compute next.
     /// By waiting for it, several choices of one prompt, or several strengths, prefill it once.
     fn is_next_block_coming(&self, index: SequenceIndex) -> bool {
-        let (older_lanes, [sequence, ..]) =
+        let (earlier_lanes, [sequence, ..]) =
             self.running[index.group].sequences.split_at(index.lane)
         else {
             unreachable!()
         };
-        let older_groups = self.running[..index.group].iter().flat_map(|group| &group.sequences);
-        let mut older = older_groups.chain(older_lanes);
+        let earlier_groups = self.running[..index.group].iter().flat_map(|group| &group.sequences);
+        let mut earlier = earlier_groups.chain(earlier_lanes);
         sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
-            && sequence.next_key().is_some_and(|key| older.any(|own| own.next_key() == Some(key)))
+            && sequence.next_key().is_some_and(|key| earlier.any(|own| own.next_key() == Some(key)))
     }
 
     /// Gives one running sequence its share of the step.
@@ -264,19 +287,6 @@ impl<T> Scheduler<T> {
         *budget = left;
         plan.pieces.extend(pieces);
         Ok(())
-    }
-
-    fn preempt_youngest(&mut self, plan: &mut Plan) {
-        let mut group = self.running.pop().expect("one of them found no room");
-        for sequence in group.sequences.iter_mut().rev() {
-            release_blocks(&mut self.pool, sequence);
-            (sequence.sealed, sequence.holds_tile) = (false, false);
-        }
-        group.preemptions += 1;
-        self.waiting.push_front(group);
-        // Its first lanes have had their turn, if it was a later one that found no room.
-        plan.pieces.retain(|piece| piece.of.group < self.running.len());
-        plan.shifts.retain(|shifted| shifted.group < self.running.len());
     }
 }
 

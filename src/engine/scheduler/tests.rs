@@ -8,6 +8,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use proptest::prelude::*;
 
@@ -17,6 +18,23 @@ use crate::kernels::slot;
 use crate::prompt::{Prompt, Tile};
 
 const IMAGE_TOKEN: u32 = 99;
+
+impl<T: Send + 'static> Scheduler<T> {
+    /// For a client of its own.
+    fn add_one(&mut self, goes_first: bool, sequences: Vec<Sequence>, state: T) {
+        self.add(
+            self.groups_added as usize,
+            goes_first,
+            Box::new([(sequences, state)].into_iter()),
+        );
+    }
+
+    fn in_order_of_admission(&self) -> Vec<&T> {
+        let mut groups = Vec::from_iter(&self.running);
+        groups.sort_by_key(|group| group.admitted);
+        groups.into_iter().map(|group| &group.state).collect()
+    }
+}
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -38,6 +56,10 @@ struct Job {
     rewinds_to: Option<usize>,
     arrives: usize,
     leaves: Option<usize>,
+    /// With none, it has a client of its own.
+    client: Option<ClientId>,
+    /// The steps in which its client does not read.
+    stalls: Range<usize>,
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -61,6 +83,8 @@ impl Job {
             rewinds_to: None,
             arrives,
             leaves: None,
+            client: None,
+            stalls: 0..0,
         }
     }
 
@@ -124,7 +148,8 @@ fn shifted_positions(prompt: &Prompt) -> impl Iterator<Item = usize> {
 
 #[derive(Default)]
 struct Outcome {
-    answered: HashSet<usize>,
+    /// With the step of each.
+    answered: HashMap<usize, usize>,
     rewound: HashSet<usize>,
     tokens_computed: usize,
     tiles_encoded: usize,
@@ -209,24 +234,28 @@ impl Simulation<'_> {
         let mut index = 0;
         for lanes in jobs.chunk_by(|_, next| next.is_further_lane) {
             if lanes[0].arrives == now {
-                self.scheduler.add(lanes.iter().map(Job::sequence).collect(), index);
+                let group = (lanes.iter().map(Job::sequence).collect(), index);
+                self.scheduler.add(
+                    lanes[0].client.unwrap_or(index),
+                    false,
+                    Box::new([group].into_iter()),
+                );
             }
             index += lanes.len();
         }
         let has_left = |job: &Job| job.leaves.is_some_and(|wait| job.arrives + wait <= now);
-        self.scheduler.remove(|job| has_left(&jobs[*job]) || self.outcome.answered.contains(job));
-        let oldest = self.scheduler.running.iter().chain(&self.scheduler.waiting).next();
-        let Some(oldest) = oldest.map(|group| group.id) else {
-            return assert_eq!(
-                self.scheduler.pool.available(),
-                self.scheduler.limits.blocks,
-                "a leak"
-            );
-        };
+        self.scheduler
+            .remove(|job| has_left(&jobs[*job]) || self.outcome.answered.contains_key(job));
+        if self.scheduler.is_idle() {
+            let (free, all) = (self.scheduler.pool.available(), self.scheduler.limits.blocks);
+            return assert_eq!(free, all, "a leak");
+        }
 
+        let is_stalled = |job: &usize| jobs[*job].stalls.contains(&now);
+        self.scheduler.mark_stalled(is_stalled);
         let plan = self.scheduler.schedule(&|_, _| false);
-        // Every group becomes the oldest in its turn, so none starves.
-        assert!(self.scheduler.running[0].id == oldest && plan.pieces[0].of.group == 0);
+        let served = plan.pieces.iter().map(|piece| &self.scheduler.running[piece.of.group].state);
+        assert!(!served.into_iter().any(is_stalled));
         self.execute(&plan);
         self.scheduler.complete(&plan);
         for group in self.scheduler.started() {
@@ -234,10 +263,10 @@ impl Simulation<'_> {
                 group.sequences[0].branches[0].push(token);
             }
         }
-        (0..self.scheduler.running.len()).for_each(|group| self.pick_tokens(group));
+        (0..self.scheduler.running.len()).for_each(|group| self.pick_tokens(group, now));
     }
 
-    fn pick_tokens(&mut self, group: usize) {
+    fn pick_tokens(&mut self, group: usize, now: usize) {
         let Group { sequences, state: index, preemptions, .. } = &mut self.scheduler.running[group];
         if !sequences.iter().all(Sequence::is_caught_up) {
             return;
@@ -247,7 +276,7 @@ impl Simulation<'_> {
         let (job, length) = (&self.jobs[*index], branches[0].len() + 1 - prompt.tokens.len());
         let back = job.rewinds_to.filter(|&kept| kept < length && 2 * length > job.answer_len);
         if length == job.answer_len {
-            self.outcome.answered.insert(*index);
+            self.outcome.answered.insert(*index, now);
             self.outcome.preemptions += *preemptions;
         } else if let Some(kept) = back
             && self.outcome.rewound.insert(*index)
@@ -281,7 +310,8 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
         outcome: Outcome::default(),
     };
     let last_arrival = jobs.iter().map(|job| job.arrives).max().unwrap();
-    for now in 0.. {
+    // One that never ended would be starved, or be preempted for ever.
+    for now in 0..20_000 {
         simulation.step(now);
         if now >= last_arrival && simulation.scheduler.is_idle() {
             break;
@@ -289,7 +319,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
     }
     for (index, job) in jobs.iter().enumerate() {
         assert!(
-            simulation.outcome.answered.contains(&index)
+            simulation.outcome.answered.contains_key(&index)
                 || job.is_further_lane
                 || job.leaves.is_some(),
             "job {index} was never answered"
@@ -311,12 +341,16 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
         0..30usize,
         prop::option::weighted(0.15, 0..40usize),
         seldom(),
+        prop::option::weighted(0.6, 100..102usize),
+        prop::option::weighted(0.15, 0..60usize),
     );
     (prompts, prop::collection::vec((lane, life), 1..12)).prop_map(|(prompts, drawn)| {
         let mut jobs = Vec::<Job>::new();
         for ((prompt, strength, is_private, is_further_lane), life) in drawn {
-            let (parts, (answer_len, branches, rewinds_to, arrives, leaves, salted)) =
-                (prompt.get(&prompts).clone(), life);
+            let (
+                parts,
+                (answer_len, branches, rewinds_to, arrives, leaves, salted, client, stalls),
+            ) = (prompt.get(&prompts).clone(), life);
             jobs.push(
                 match jobs.last().filter(|owner| is_further_lane && !owner.is_further_lane) {
                     Some(owner) => {
@@ -335,6 +369,8 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
                         rewinds_to,
                         arrives,
                         leaves,
+                        client,
+                        stalls: stalls.map_or(0..0, |start| start..start + 20),
                     },
                 },
             );
@@ -417,7 +453,7 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
     let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
     let mut lengths = Vec::new();
     for (parts, steps) in [(&[(3, 0, false)][..], 2), (&PHOTO, 5)] {
-        scheduler.add(vec![Job::new(parts, Some(1), 0).sequence()], ());
+        scheduler.add_one(false, vec![Job::new(parts, Some(1), 0).sequence()], ());
         for _ in 0..steps {
             let plan = scheduler.schedule(&|_, _| false);
             scheduler.complete(&plan);
@@ -436,7 +472,7 @@ fn questions_about_an_encoded_photo_share_a_step() {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
         for question in 0..5 {
             let parts = [(5, 0, false), (20, 0, true), (9, question, false)];
-            scheduler.add(vec![Job::new(&parts, None, 0).sequence()], ());
+            scheduler.add_one(false, vec![Job::new(&parts, None, 0).sequence()], ());
         }
         let plan = scheduler.schedule(&|_, _| is_encoded);
         assert_eq!(plan.pieces.iter().filter(|piece| piece.samples).count(), answered);
@@ -447,32 +483,30 @@ fn questions_about_an_encoded_photo_share_a_step() {
 fn follow_ups_pass_those_that_wait_and_keep_their_own_order() {
     let mut scheduler = Scheduler::new(ROOMY);
     let sequences = |text| vec![Job::new(&[(3, text, false)], None, 0).sequence()];
-    scheduler.add(sequences(0), "waiting");
-    scheduler.add_first(sequences(1), "first");
-    scheduler.add_first(sequences(2), "second");
+    scheduler.add_one(false, sequences(0), "waiting");
+    scheduler.add_one(true, sequences(1), "first");
+    scheduler.add_one(true, sequences(2), "second");
     scheduler.schedule(&|_, _| false);
-    let order = Vec::from_iter(scheduler.running.iter().map(|group| group.state));
-    assert_eq!(order, ["first", "second", "waiting"]);
+    assert_eq!(scheduler.in_order_of_admission(), [&"first", &"second", &"waiting"]);
 }
 
 #[test]
 fn follow_ups_run_beside_a_full_set_of_answers() {
     let mut scheduler = Scheduler::new(Limits { sequences: 1, ..ROOMY });
     let sequences = |text| vec![Job::new(&[(3, text, false)], None, 0).sequence()];
-    scheduler.add(sequences(0), "answer");
+    scheduler.add_one(false, sequences(0), "answer");
     scheduler.schedule(&|_, _| false);
-    scheduler.add_first(sequences(1), "first");
-    scheduler.add_first(sequences(2), "second");
+    scheduler.add_one(true, sequences(1), "first");
+    scheduler.add_one(true, sequences(2), "second");
     scheduler.schedule(&|_, _| false);
-    let running = Vec::from_iter(scheduler.running.iter().map(|group| group.state));
-    assert_eq!(running, ["answer", "first"]);
+    assert_eq!(scheduler.in_order_of_admission(), [&"answer", &"first"]);
 }
 
 #[test]
 fn only_a_shift_keeps_the_last_prompt_token_out_of_the_stems_step() {
     for (strength, tokens, samples) in [(None, 0..STEM + 1, true), (Some(1), 0..STEM, false)] {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, step_tiles: 2, ..ROOMY });
-        scheduler.add(vec![Job::new(&PHOTO, strength, 0).sequence()], ());
+        scheduler.add_one(false, vec![Job::new(&PHOTO, strength, 0).sequence()], ());
         let piece = scheduler.schedule(&|_, _| false).pieces.remove(0);
         assert_eq!((piece.tokens, piece.samples), (tokens, samples));
     }
@@ -490,4 +524,58 @@ fn branches_share_one_stem_and_one_shift() {
     let job = Job { branches: 16, ..Job::new(&PHOTO, Some(1), 0) };
     let outcome = simulate(&[job], Limits { blocks: 4 + 16, ..ROOMY });
     assert_eq!((outcome.shifts, outcome.tokens_computed), (1, STEM + 1 + 2 * 16));
+}
+
+/// How many steps a small request takes, if it arrives while `others` keep the scheduler busy.
+fn steps_for_a_newcomer(mut others: Vec<Job>, limits: Limits) -> usize {
+    let newcomer = Job { answer_len: 1, ..Job::new(&[(12, 9, false)], None, 8) };
+    others.push(newcomer);
+    simulate(&others, limits).answered[&(others.len() - 1)] - 7
+}
+
+#[test]
+fn a_newcomer_starts_within_two_steps() {
+    let limits = Limits { blocks: 2000, sequences: 16, step_tokens: 64, ..ROOMY };
+    let long = Job { answer_len: 60, ..Job::new(&[(3, 0, false)], None, 0) };
+    let choices = vec![Job { client: Some(100), ..long.clone() }; 32];
+    let cases = [
+        ("every seat", choices.clone(), limits),
+        ("the whole cache", choices.clone(), Limits { blocks: 8, ..limits }),
+        ("a step of choices", choices, Limits { step_tokens: 16, ..limits }),
+        ("a step of searches", vec![Job { branches: 8, ..long.clone() }; 11], limits),
+        ("a long prompt", vec![Job::new(&[(3000, 0, false)], None, 0)], limits),
+        ("unread streams", vec![Job { stalls: 4..500, ..long }; 16], limits),
+    ];
+    for (taken, others, limits) in cases {
+        let steps = steps_for_a_newcomer(others, limits);
+        assert!(steps <= 2, "{steps} steps beside {taken}");
+    }
+}
+
+#[test]
+fn a_long_prompt_goes_on_under_a_flood_of_short_ones() {
+    let short = |index: usize| Job::new(&[(63, index as u8, false)], None, index / 2);
+    let jobs = Vec::from_iter(
+        [Job::new(&[(640, 255, false)], None, 0)].into_iter().chain((0..200).map(short)),
+    );
+    let limits = Limits { blocks: 200, step_tokens: 64, ..ROOMY };
+    assert!(simulate(&jobs, limits).answered[&0] < 30);
+}
+
+#[test]
+fn two_clients_end_up_with_equal_shares_and_choices_are_made_as_they_start() {
+    let mut scheduler = Scheduler::new(ROOMY);
+    let made = Arc::new(AtomicUsize::new(0));
+    for client in [1, 2] {
+        let made = made.clone();
+        let choice = move |_| {
+            made.fetch_add(1, Relaxed);
+            (vec![Job::new(&[(3, 0, false)], None, 0).sequence()], client)
+        };
+        scheduler.add(client, false, Box::new((0..128).map(choice)));
+        scheduler.schedule(&|_, _| false);
+    }
+    assert_eq!(scheduler.in_order_of_admission(), [&1, &1, &1, &1, &2, &2, &2, &2]);
+    // Four were preempted, and each client has one more in line.
+    assert_eq!(made.load(Relaxed), 8 + 4 + 2);
 }

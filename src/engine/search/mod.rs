@@ -45,18 +45,19 @@ pub enum Picker {
     Over,
 }
 
-/// One for each group of sequences that the request needs.
-pub fn start(request: &Request) -> Vec<Picker> {
-    let searches = |search| Picker::Searches(search, request.method.clone());
-    if let Some(own) = request.method.as_ref().and_then(|method| method.search(request)) {
-        return vec![searches(own)];
+/// One for each group of sequences that the request needs. A choice's is made when it is asked for.
+pub fn start(request: Arc<Request>) -> Box<dyn Iterator<Item = Picker> + Send> {
+    let method = request.method.clone();
+    let own = method.as_ref().and_then(|method| method.search(&request));
+    let beams = || request.beams.map(|beams| Box::new(BeamSearch::new(&request, beams)) as _);
+    if let Some(search) = own.or_else(beams) {
+        return Box::new(std::iter::once(Picker::Searches(search, method)));
     }
-    if let Some(beams) = request.beams {
-        return vec![searches(Box::new(BeamSearch::new(request, beams)))];
-    }
-    let picker = |choice| {
-        let sampled = Box::new(Sampled::new(request, choice));
-        if request.method.is_some() { searches(sampled) } else { Picker::Draws(sampled) }
-    };
-    (0..request.choices).map(picker).collect()
+    Box::new((0..request.choices).map(move |choice| {
+        let sampled = Box::new(Sampled::new(&request, choice));
+        match &method {
+            Some(method) => Picker::Searches(sampled, Some(method.clone())),
+            None => Picker::Draws(sampled),
+        }
+    }))
 }
