@@ -45,7 +45,9 @@ pub fn parse(body: &[u8], limits: &Settings) -> Result<Map<String, Value>, ApiEr
     if values > limits.max_json_values {
         return Err(refuse(format!("has more than {} JSON values", limits.max_json_values)));
     }
-    serde_json::from_slice(body).map_err(|error| refuse(format!("is not a JSON object: {error}")))
+    serde_json::from_slice(body).map_err(|error| {
+        refuse(format!("is not a JSON object: {error}")).logged_as("the body is not a JSON object")
+    })
 }
 
 fn refuse(cause: String) -> ApiError {
@@ -56,7 +58,7 @@ fn refuse(cause: String) -> ApiError {
 pub struct Extent {
     pub depth: usize,
     /// An empty list or object counts twice.
-    values: usize,
+    pub values: usize,
 }
 
 /// It builds nothing, because two bytes of JSON can take a hundred once they are parsed.

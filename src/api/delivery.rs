@@ -11,8 +11,9 @@ use super::error::ApiError;
 use super::log::{Generation, RequestLog};
 use super::prepare::Reply;
 use super::{App, Phase};
+use crate::engine::FinishReason;
 use crate::service::{Answer, Failure, Said, Update};
-use crate::steering::Shift;
+use crate::steering::{Layers, Shift};
 
 pub struct Delivery {
     totals: Generation,
@@ -35,8 +36,14 @@ pub trait Narrator: Send + 'static {
 
 impl Delivery {
     pub fn new(app: Arc<App>, answer: Answer, reply: &Reply, log: Arc<RequestLog>) -> Self {
+        let shift = reply.shift.as_ref().filter(|shift| shift.has_effect());
+        if let Some(Shift { name, strengths, layers, .. }) = shift {
+            let layers = layers.map(|Layers(first, last)| format!(", in layers {first} to {last}"));
+            let _ =
+                log.steering.set(format!("{name} at {strengths}{}", layers.unwrap_or_default()));
+        }
         let totals = Generation {
-            steered: reply.shift.as_ref().is_some_and(Shift::has_effect),
+            steered: shift.is_some(),
             prompt_tokens: reply.prompt_tokens,
             unfinished_choices: reply.choices,
             ..Generation::default()
@@ -73,18 +80,29 @@ impl Delivery {
 
     /// `None` once every choice has finished.
     async fn next(&mut self) -> Result<Option<Update>, ApiError> {
+        let update =
+            self.wait().await.inspect_err(|error| _ = self.log.failure.set(error.reason()))?;
+        self.totals.check_work = self.answer.check_work();
+        Ok(update.inspect(|update| self.count(update)))
+    }
+
+    async fn wait(&mut self) -> Result<Option<Update>, ApiError> {
         let mut phase = self.app.phase.subscribe();
+        let limit =
+            self.app.settings.max_request_time.filter(|_| self.totals.unfinished_choices > 0);
+        let deadline = self.log.started + limit.unwrap_or_default();
         let update = tokio::select! {
             biased;
+            () = tokio::time::sleep_until(deadline.into()), if limit.is_some() => {
+                return Err(ApiError::out_of_time(limit.unwrap_or_default()));
+            }
             update = self.answer.next() => update,
             _ = phase.wait_for(|&phase| phase == Phase::Closed) => return Err(ApiError::stopping()),
         };
-        let update = update.map_err(|failure| match failure {
+        update.map_err(|failure| match failure {
             Failure::Engine(_) => ApiError::internal("the engine has failed"),
-            Failure::TooComplex => ApiError::invalid("response_format", failure),
-        })?;
-        self.totals.check_work = self.answer.check_work();
-        Ok(update.inspect(|update| self.count(update)))
+            Failure::TooComplex => ApiError::past_limit("response_format", failure),
+        })
     }
 
     fn count(&mut self, update: &Update) {
@@ -120,6 +138,9 @@ impl Delivery {
         metrics.generation_tokens.inc_by(update.said.tokens as u64);
         if let Some(reason) = update.said.finish {
             totals.unfinished_choices -= 1;
+            if matches!(totals.finish, None | Some(FinishReason::Stop)) {
+                totals.finish = Some(reason);
+            }
             totals.preemptions += update.preemptions;
             metrics.preemptions.inc_by(update.preemptions as u64);
             metrics.finished.with_label_values(&[reason.name()]).inc();

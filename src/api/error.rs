@@ -1,9 +1,11 @@
 //! OpenAI's error body, for every failure.
 
-use axum::Json;
-use axum::http::StatusCode;
+use std::time::Duration;
+
 use axum::http::header::RETRY_AFTER;
+use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -17,16 +19,35 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    reason: Reason,
 }
 
+/// Why a request failed, for the log. Unlike the message, it quotes nothing that the client sent.
+#[derive(Clone, Debug)]
+pub struct Reason(pub String);
+
 impl ApiError {
+    /// If the message quotes the request, [`ApiError::logged_as`] must follow.
     pub fn new(status: StatusCode, message: impl AsRef<str>) -> Self {
-        Self { status, message: shorten(message.as_ref()), param: None, code: None }
+        let message = shorten(message.as_ref());
+        Self { status, reason: Reason(message.clone()), message, param: None, code: None }
     }
 
     /// A 400 that starts with the name of the field at fault.
     pub fn invalid(param: &str, cause: impl std::fmt::Display) -> Self {
+        // Further into the path, a key may be the client's own.
+        let field = param.split(['.', '[']).next().unwrap_or_default();
+        Self::past_limit(param, cause).logged_as(format!("`{field}` is invalid"))
+    }
+
+    /// As `invalid`, where neither `param` nor `cause` quotes the request.
+    pub fn past_limit(param: &str, cause: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {cause}")).about(param)
+    }
+
+    pub fn out_of_time(limit: Duration) -> Self {
+        let message = format!("the request has run for {limit:?}, which is this server's limit");
+        Self::new(StatusCode::GATEWAY_TIMEOUT, message).with_code("time_limit_exceeded")
     }
 
     pub fn internal(message: &str) -> Self {
@@ -54,8 +75,16 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    pub fn logged_as(self, reason: impl Into<String>) -> Self {
+        Self { reason: Reason(reason.into()), ..self }
+    }
+
+    pub fn reason(&self) -> Reason {
+        self.reason.clone()
+    }
+
     pub fn body(&self) -> Value {
-        let Self { status, message, param, code } = self;
+        let Self { status, message, param, code, .. } = self;
         let kind = match *status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             _ if status.is_server_error() => "server_error",
@@ -67,9 +96,18 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let passes =
-            [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&self.status);
-        (self.status, passes.then_some([(RETRY_AFTER, "1")]), Json(self.body())).into_response()
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some((RETRY_AFTER, "1"))
+            }
+            // OpenAI's clients would otherwise send it twice more, to the same end.
+            StatusCode::GATEWAY_TIMEOUT => {
+                Some((HeaderName::from_static("x-should-retry"), "false"))
+            }
+            _ => None,
+        };
+        let (headers, reason) = (advice.map(|header| [header]), Extension(self.reason()));
+        (self.status, headers, reason, Json(self.body())).into_response()
     }
 }
 

@@ -10,6 +10,8 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::App;
+use super::error::Reason;
+use crate::engine::FinishReason;
 use crate::service::CheckWork;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -24,6 +26,9 @@ const LONGEST_TEXT: usize = 256;
 pub struct RequestLog {
     pub started: Instant,
     pub generation: OnceLock<Generation>,
+    /// The directions and strengths, if it is steered.
+    pub steering: OnceLock<String>,
+    pub failure: OnceLock<Reason>,
     id: String,
     method: Method,
     path: String,
@@ -39,6 +44,8 @@ pub struct Generation {
     pub preemptions: usize,
     pub first_token: Option<Duration>,
     pub unfinished_choices: usize,
+    /// Of its choices so far. If any was cut short, it is that one's.
+    pub finish: Option<FinishReason>,
     pub check_work: Option<CheckWork>,
 }
 
@@ -61,6 +68,8 @@ pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Nex
     let log = Arc::new(RequestLog {
         started: Instant::now(),
         generation: OnceLock::new(),
+        steering: OnceLock::new(),
+        failure: OnceLock::new(),
         id: given.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), String::from),
         method: request.method().clone(),
         path: request.uri().path().chars().take(LONGEST_TEXT).collect(),
@@ -69,6 +78,9 @@ pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Nex
     request.extensions_mut().insert(log.clone());
     let mut response = next.run(request).await;
     let _ = log.status.set(response.status());
+    if let Some(reason) = response.extensions_mut().remove() {
+        let _ = log.failure.set(reason);
+    }
     if !log.is_probe() {
         app.metrics.count_response(response.status());
     }
@@ -96,7 +108,10 @@ impl Drop for RequestLog {
         tracing::info!(
             id,
             status,
+            reason = self.failure.get().map(|Reason(text)| text),
+            finish_reason = generation.and_then(|g| g.finish).map(FinishReason::name),
             steered = generation.map(|g| g.steered),
+            steering = self.steering.get(),
             prompt_tokens = generation.map(|g| g.prompt_tokens),
             cached_tokens = generation.map(|g| g.cached_tokens),
             completion_tokens = generation.map(|g| g.completion_tokens),

@@ -65,10 +65,12 @@ async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
 
 async fn no_route(uri: Uri) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, format!("{} is not offered. {ROUTES}", uri.path()))
+        .logged_as("there is no such route")
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        .logged_as("the route takes another method")
 }
 
 fn unix_time() -> u64 {

@@ -61,6 +61,9 @@ pub fn resolve<'a>(
     names(app, library).find(|(name, _)| name == asked).ok_or_else(|| {
         let known = names(app, library).map(|(name, _)| name).collect::<Vec<_>>().join(", ");
         let message = format!("The model `{asked}` does not exist. This server has: {known}");
-        ApiError::new(StatusCode::NOT_FOUND, message).about("model").with_code("model_not_found")
+        ApiError::new(StatusCode::NOT_FOUND, message)
+            .logged_as("there is no such model")
+            .about("model")
+            .with_code("model_not_found")
     })
 }

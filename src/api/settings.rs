@@ -42,6 +42,10 @@ pub struct Settings {
     #[arg(long, env = "PTI_REQUEST_TIMEOUT", value_name = "SECONDS", default_value = "120", value_parser = deadline)]
     pub request_timeout: Duration,
 
+    /// How long a request may take, from its arrival to its last token [default: no limit]
+    #[arg(long, env = "PTI_MAX_REQUEST_TIME", value_name = "SECONDS", value_parser = deadline)]
+    pub max_request_time: Option<Duration>,
+
     /// The largest request body
     #[arg(long, env = "PTI_MAX_BODY_SIZE", value_name = "BYTES", default_value = "64MiB")]
     pub max_body_size: ByteSize,

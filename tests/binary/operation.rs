@@ -61,6 +61,38 @@ fn every_line_of_a_json_log_is_json() {
 }
 
 #[test]
+fn a_log_line_says_how_a_request_ended_and_quotes_none_of_it() {
+    let server = Server::tiny("--log-format json --max-images 1");
+    let logged = |fields: Value| {
+        server.ask(&with(&CASES["stored"].request(), fields));
+        let line = server.log_line().unwrap();
+        assert!(!line.contains("secret"), "{line}");
+        line.parse::<Value>().unwrap()
+    };
+    let line = logged(json!({"pti": {"key": 0, "value": 0.5, "layers": [1, 1]}}));
+    assert_eq!(line["finish_reason"], "length");
+    let strengths = "image_key 0, image_value 0.5, text_key 0, text_value 0.5";
+    assert_eq!(line["steering"], format!("first at {strengths}, in layers 1 to 1"));
+    assert_eq!(logged(json!({"pti": false}))["steering"], Value::Null);
+
+    let image = |url: &str| json!({"type": "image_url", "image_url": {"url": url}});
+    let schema = json!({"type": "json_schema", "json_schema": {"schema": {"type": "secret"}}});
+    for (fields, reason) in [
+        (json!({"model": "secret"}), "there is no such model"),
+        (json!({"temperature": "secret"}), "`temperature` is invalid"),
+        (json!({"pti": {"secret": 1}}), "`pti` is invalid"),
+        (json!({"logit_bias": {"secret": 1}}), "`logit_bias` is invalid"),
+        (json!({"response_format": schema}), "the schema cannot be enforced"),
+        (json!({"max_tokens": 9999}), "tokens"),
+        (user(json!([image("data:image/png;base64,secretAA")])), "an image cannot be read"),
+        (user(json!([image(&server.url("/secret"))])), "an image cannot be fetched"),
+        (user(json!(vec![image("data:,secret"); 2])), "`messages"),
+    ] {
+        assert_has(logged(fields)["reason"].as_str().unwrap(), reason);
+    }
+}
+
+#[test]
 fn sigterm_finishes_open_streams_and_refuses_new_requests() {
     let server = Server::tiny("");
     server.get("/health");

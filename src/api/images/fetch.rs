@@ -67,6 +67,7 @@ impl Fetcher {
                     &image.param,
                     format!("the image cannot be fetched: {}", error.root_cause()),
                 )
+                .logged_as("an image cannot be fetched")
             })
         })?;
         Ok(())
