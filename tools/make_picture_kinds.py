@@ -2,7 +2,8 @@
 
 usage: python tools/make_picture_kinds.py
 
-ImageMagick writes the files, and says which colour it shows in each quarter.
+ImageMagick and libtiff's tiffcp write the files.
+ImageMagick says which colour it shows in each quarter.
 """
 
 import json
@@ -65,6 +66,16 @@ KINDS = {
     "fax.tiff": f"{TWO_TONE} -compress Group4",
     "palette.tiff": f"{COLOUR} -type Palette -depth 8 -compress zip",
     "turned.tiff": f"{COLOUR} -type TrueColor -depth 8 -compress zip -orient RightTop",
+    "fax-3.tiff": f"{TWO_TONE} -compress Fax",
+    "two-pages.tiff": f"{COLOUR} -type TrueColor ( {GREY} ) -depth 8 -compress zip",
+}
+
+# Each is zip.tiff, copied with these flags.
+TIFF_COPIES = {
+    "big.tiff": "-8",
+    "big-endian.tiff": "-8 -B",
+    "ycbcr.tiff": "-c jpeg:100 -r 16",
+    "tiled-planar.tiff": "-c none -p separate -t -w 48 -l 48",
 }
 
 
@@ -78,6 +89,18 @@ def with_orientation(jpeg: bytes, orientation: int) -> bytes:
     return jpeg[:2] + b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif + jpeg[2:]
 
 
+def with_prefixed_exif(webp: bytes, jpeg: bytes) -> bytes:
+    """Copy a JPEG's first segment into a WebP, prefix and all, as some programs do."""
+    exif = jpeg[6 : 4 + int.from_bytes(jpeg[4:6])]
+    has_exif_and_sides = bytes([8, 0, 0, 0]) + 2 * (31).to_bytes(3, "little")
+    chunks = chunk(b"VP8X", has_exif_and_sides) + webp[12:] + chunk(b"EXIF", exif)
+    return chunk(b"RIFF", b"WEBP" + chunks)
+
+
+def chunk(name: bytes, contents: bytes) -> bytes:
+    return name + len(contents).to_bytes(4, "little") + contents
+
+
 def quarters(path: Path) -> list[list[int]]:
     as_shown = "-auto-orient -colorspace sRGB -background white -alpha remove -depth 8 rgb:-"
     pixels = convert(f"{path}[0]", *as_shown.split())
@@ -89,8 +112,14 @@ if __name__ == "__main__":
     OUT.mkdir()
     for name, recipe in KINDS.items():
         convert(*recipe.split(), OUT / name)
+    for name, flags in TIFF_COPIES.items():
+        subprocess.run(["tiffcp", *flags.split(), OUT / "zip.tiff", OUT / name], check=True)
     for orientation in range(2, 9):
         turned = with_orientation((OUT / "baseline.jpg").read_bytes(), orientation)
         (OUT / f"orientation-{orientation}.jpg").write_bytes(turned)
     shown = {path.name: quarters(path) for path in sorted(OUT.iterdir())}
+    # ImageMagick does not turn this one, so it is to look as the JPEG with the same EXIF does.
+    webp, jpeg = ((OUT / name).read_bytes() for name in ("lossy.webp", "orientation-6.jpg"))
+    (OUT / "prefixed-exif.webp").write_bytes(with_prefixed_exif(webp, jpeg))
+    shown["prefixed-exif.webp"] = shown["orientation-6.jpg"]
     OUT.with_suffix(".json").write_text(json.dumps(shown) + "\n")

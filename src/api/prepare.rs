@@ -82,7 +82,7 @@ pub async fn prepare<T: Send + 'static>(
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
 
-    let (queue, turns) = match files.iter().map(|file| file.decoded_bytes).max() {
+    let (queue, turns) = match files.iter().flatten().map(|file| file.decoded_bytes).max() {
         Some(bytes) => (decoding, bytes.div_ceil(BYTES_PER_TURN).min(AT_ONCE.into()) as u32),
         None => (parsing, 1),
     };
@@ -132,8 +132,8 @@ fn check(app: &App, Asked { fields, mut messages, schema }: Asked) -> Result<Che
 
 fn start(
     app: &App,
-    Checked { fields, messages, model, catalog, options }: Checked,
-    files: Vec<ImageFile>,
+    Checked { fields, messages, model, catalog, schema_bytes, options, .. }: Checked,
+    files: Vec<Vec<ImageFile>>,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {
     let (service, param) = (app.loaded()?, messages.param);
@@ -166,3 +166,6 @@ fn start(
     };
     Ok((job.start(stopping, Arc::new(ticket)), reply))
 }
+        Refusal::Prompt(PromptError::Picture { .. }) => {
+            ApiError::invalid(param, refusal).logged_as("an image cannot be read")
+        }

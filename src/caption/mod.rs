@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use crate::files::digest;
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
-use crate::prompt::{Detail, Message, Picture, decode_picture};
+use crate::prompt::{Content, Detail, ImageFile, Message, Picture, Role};
 use crate::service::{self, Answer, Options, Service};
 use crate::verify::{Verification, Verify};
 pub use output::Output;
@@ -105,9 +105,12 @@ impl Captioner {
 
     /// Steered as the server steers a request that does not say.
     fn start(&self, photo: Vec<u8>) -> Result<Answer> {
-        let picture = Picture::Pixels(decode_picture(&photo)?);
-        let message = Message::about(picture, self.detail, &self.prompt);
-        let conversation = self.service.read(vec![message])?;
+        let mut content = Vec::new();
+        for page in ImageFile::pages(photo, ImageFile::MOST_PIXELS)? {
+            content.push(Content::Image(Picture::Encoded(page?), self.detail));
+        }
+        content.push(Content::Text(self.prompt.clone()));
+        let conversation = self.service.read(vec![Message { role: Role::User, content }])?;
         let catalog = self.service.catalog();
         let options = Options {
             shift: catalog.library.default_shift(),

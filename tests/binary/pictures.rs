@@ -6,7 +6,7 @@ use image::{GrayImage, ImageFormat, RgbImage};
 use rand::{RngCore, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::harness::{Server, assert_refused, image_part, tokens_of, user, with};
+use crate::harness::{Server, assert_refused, fixture, image_part, tokens_of, user, with};
 
 fn noise(width: u32, height: u32) -> Value {
     let (mut picture, mut file) = (RgbImage::new(width, height), Cursor::new(Vec::new()));
@@ -44,6 +44,21 @@ fn what_cannot_be_read_is_named() {
         assert_refused(server.ask(&user(json!([image_part(bytes, "auto")]))), 400, cause);
     }
     assert!(server.memory("VmHWM") < Some(200_000), "the huge picture was decoded");
+}
+
+#[test]
+fn each_page_of_a_tiff_file_is_an_image() {
+    let server = Server::tiny("--max-images 2");
+    let request = |names: &[&str]| {
+        let part = |name| image_part(&std::fs::read(fixture("kinds").join(name)).unwrap(), "low");
+        let fields = json!({"logprobs": true, "temperature": 0, "cache_salt": names.concat()});
+        with(&user(names.iter().map(part).collect()), fields)
+    };
+    let answer = |names| tokens_of(&server.chat(&request(names)));
+    assert_eq!(answer(&["two-pages.tiff"]), answer(&["zip.tiff", "grey-8.tiff"]));
+    let three = request(&["zip.tiff", "two-pages.tiff"]);
+    assert_refused(server.ask(&three), 400, "each page is an image, and the limit is 2");
+    assert_refused(server.ask(&request(&["tiled-planar.tiff"])), 400, "Convert it to JPEG or PNG");
 }
 
 #[test]

@@ -44,20 +44,31 @@ impl Image {
     }
 }
 
-/// Reads only the files' headers.
-pub fn open(images: Vec<Image>, limits: &Settings) -> Result<Vec<ImageFile>, ApiError> {
-    let (most, mut pixels) = (limits.max_input_pixels.saturating_mul(LARGEST_IMAGES), 0);
-    let open = |Image { param, bytes, .. }| {
-        let file = ImageFile::open(bytes, limits.max_input_pixels)
-            .map_err(|error| ApiError::invalid(&param, error))?;
-        pixels += file.pixels;
-        match pixels <= most {
-            true => Ok(file),
-            false => Err(ApiError::invalid(
-                &param,
-                format!("the request's images have more than {most} pixels in all"),
-            )),
+/// Each image's pages. It reads only their headers.
+pub fn open(images: Vec<Image>, limits: &Settings) -> Result<Vec<Vec<ImageFile>>, ApiError> {
+    let most_pixels = limits.max_input_pixels.saturating_mul(LARGEST_IMAGES);
+    let (mut opened, mut count, mut pixels) = (Vec::new(), 0, 0);
+    for Image { param, bytes, .. } in images {
+        let unreadable =
+            |cause| ApiError::invalid(&param, cause).logged_as("an image cannot be read");
+        let pages = ImageFile::pages(bytes, limits.max_input_pixels).map_err(unreadable)?;
+        count += pages.len();
+        if count > limits.max_images {
+            let cause = format!("each page is an image, and the limit is {}", limits.max_images);
+            return Err(ApiError::past_limit(&param, cause));
         }
-    };
-    images.into_iter().map(open).collect()
+        let mut files = Vec::new();
+        for page in pages {
+            let file = page.map_err(unreadable)?;
+            pixels += file.pixels;
+            if pixels > most_pixels {
+                let cause =
+                    format!("the request's images have more than {most_pixels} pixels in all");
+                return Err(ApiError::past_limit(&param, cause));
+            }
+            files.push(file);
+        }
+        opened.push(files);
+    }
+    Ok(opened)
 }

@@ -69,7 +69,7 @@ impl Messages {
             return Err(ApiError::invalid(param, "there must be at least one message"));
         }
         match (messages.images.len(), limits.max_images) {
-            (count, most) if count > most => Err(ApiError::invalid(
+            (count, most) if count > most => Err(ApiError::past_limit(
                 param,
                 format!("it has {count} images, and the limit is {most}"),
             )),
@@ -95,16 +95,19 @@ impl Messages {
         parts.into_iter().map(text).collect()
     }
 
-    /// `files` has one for each image.
-    pub fn with(self, files: Vec<ImageFile>) -> Vec<Message> {
-        let mut pictures = files.into_iter().map(Picture::Encoded);
-        let mut content = |part| match part {
-            Part::Text(text) => Some(Content::Text(text)),
-            Part::Image(detail) => Some(Content::Image(pictures.next()?, detail)),
+    /// `files` has the pages of each image.
+    pub fn with(self, files: Vec<Vec<ImageFile>>) -> Vec<Message> {
+        let mut files = files.into_iter();
+        let mut contents = |part| match part {
+            Part::Text(text) => vec![Content::Text(text)],
+            Part::Image(detail) => {
+                let pages = files.next().into_iter().flatten();
+                pages.map(|page| Content::Image(Picture::Encoded(page), detail)).collect()
+            }
         };
         let message = |(role, parts): (Role, Vec<Part>)| Message {
             role,
-            content: parts.into_iter().filter_map(&mut content).collect(),
+            content: parts.into_iter().flat_map(&mut contents).collect(),
         };
         self.turns.into_iter().map(message).collect()
     }

@@ -43,11 +43,10 @@ impl Remote {
     fn request(&self, item: &Item) -> Result<Value> {
         let (bytes, Asking { detail, max_tokens, decoding, .. }) =
             (std::fs::read(&item.photo)?, self.asking);
-        let url = format!(
-            "data:{};base64,{}",
-            image::guess_format(&bytes)?.to_mime_type(),
-            BASE64_STANDARD.encode(&bytes)
-        );
+        // The photo has been checked, and BigTIFF is the one format of ours that is not guessed.
+        let format = image::guess_format(&bytes).unwrap_or(image::ImageFormat::Tiff);
+        let url =
+            format!("data:{};base64,{}", format.to_mime_type(), BASE64_STANDARD.encode(&bytes));
         let content = json!([
             {"type": "image_url", "image_url": {"url": url, "detail": detail}},
             {"type": "text", "text": item.question},

@@ -1,0 +1,168 @@
+//! What the `image` crate leaves out of TIFF: pages after the first, and scanners' JPEG colours.
+
+use std::io::{BufReader, Cursor, Read, Seek, SeekFrom};
+
+use image::codecs::tiff::TiffDecoder;
+use image::error::DecodingError;
+use image::metadata::Orientation;
+use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageResult};
+use tiff::TiffError;
+use tiff::decoder::Decoder;
+use tiff::tags::{ByteOrder, CompressionMethod, PhotometricInterpretation, Tag};
+
+use super::PictureError;
+
+const MOST_PAGES: usize = 4096;
+
+/// The bits of `NewSubfileType` that mark a smaller copy of a page, and a mask.
+const NOT_A_PAGE: u32 = 0b101;
+
+/// A file's header, changed to lead to one of its pages.
+#[derive(Clone)]
+pub struct Page(Vec<u8>);
+
+pub fn is_tiff(bytes: &[u8]) -> bool {
+    [b"II*\0", b"MM\0*"].iter().any(|mark| bytes.starts_with(*mark)) || is_big(bytes)
+}
+
+/// BigTIFF has offsets of 64 bits.
+fn is_big(bytes: &[u8]) -> bool {
+    [b"II+\0", b"MM\0+"].iter().any(|mark| bytes.starts_with(*mark))
+}
+
+/// At least one.
+pub fn pages(bytes: &[u8]) -> Result<Vec<Page>, PictureError> {
+    let mut file = Decoder::new(Cursor::new(bytes)).map_err(damaged)?;
+    let (mut pages, mut copies) = (Vec::new(), Vec::new());
+    let (mut next, mut bytes_read) = (file.ifd_pointer(), 0);
+    while let Some(pointer) = next {
+        let directory = file.read_directory(pointer).map_err(damaged)?;
+        bytes_read += file.inner().position() - pointer.0;
+        if bytes_read > bytes.len() as u64 {
+            return Err(PictureError::Damaged("its pages overlap, or lead in a circle"));
+        }
+        let kind = file.read_directory_tags(&directory).find_tag_unsigned(Tag::NewSubfileType);
+        let is_page = kind.map_err(damaged)?.is_none_or(|bits: u32| bits & NOT_A_PAGE == 0);
+        let page = Page::at(pointer.0, bytes, file.byte_order());
+        if is_page {
+            pages.push(page)
+        } else {
+            copies.push(page)
+        }
+        if pages.len() + copies.len() > MOST_PAGES {
+            return Err(PictureError::Pages(MOST_PAGES));
+        }
+        next = directory.next();
+    }
+    copies.truncate(1);
+    Ok(if pages.is_empty() { copies } else { pages })
+}
+
+impl Page {
+    fn at(offset: u64, bytes: &[u8], order: ByteOrder) -> Self {
+        // The header's second half is the offset of the first page.
+        let half = if is_big(bytes) { 8 } else { 4 };
+        let offset = match order {
+            ByteOrder::LittleEndian => &offset.to_le_bytes()[..half],
+            ByteOrder::BigEndian => &offset.to_be_bytes()[8 - half..],
+        };
+        Self([&bytes[..half], offset].concat())
+    }
+
+    pub fn decoder<'a>(
+        &'a self,
+        bytes: &'a [u8],
+    ) -> Result<Box<dyn ImageDecoder + 'a>, PictureError> {
+        let reader = || BufReader::new(WithHeader { header: &self.0, file: Cursor::new(bytes) });
+        let mut page = Decoder::new(reader()).map_err(damaged)?;
+        let mut tag = |tag| page.find_tag_unsigned::<u16>(tag).map_err(damaged);
+        let compression = tag(Tag::Compression)?.and_then(CompressionMethod::from_u16);
+        let colours =
+            tag(Tag::PhotometricInterpretation)?.and_then(PhotometricInterpretation::from_u16);
+        let orientation = tag(Tag::Orientation)?.and_then(|own| Orientation::from_exif(own as u8));
+        let is_interleaved = tag(Tag::PlanarConfiguration)? != Some(2);
+        let unreadable = match (compression, colours) {
+            (Some(CompressionMethod::Huffman | CompressionMethod::Fax3), _) => {
+                "a TIFF file with Group 3 fax compression"
+            }
+            (Some(CompressionMethod::JPEG), _) => {
+                "a TIFF file with the old kind of JPEG compression"
+            }
+            (_, Some(PhotometricInterpretation::RGBPalette)) => "a TIFF file with a palette",
+            (Some(CompressionMethod::ModernJPEG), Some(PhotometricInterpretation::YCbCr))
+                if is_interleaved && page.colortype().ok() == Some(tiff::ColorType::YCbCr(8)) =>
+            {
+                let dimensions = page.dimensions().map_err(damaged)?;
+                return Ok(Box::new(YCbCr { page, dimensions, orientation }));
+            }
+            _ => match TiffDecoder::new(reader()) {
+                Err(ImageError::Unsupported(_)) => "a TIFF file of a rare colour type",
+                decoder => return Ok(Box::new(decoder?)),
+            },
+        };
+        Err(PictureError::OtherFormat(unreadable))
+    }
+}
+
+/// A file, read as if it began with another header.
+struct WithHeader<'a> {
+    header: &'a [u8],
+    file: Cursor<&'a [u8]>,
+}
+
+impl Read for WithHeader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let replaced = self.header.get(self.file.position() as usize..).unwrap_or_default();
+        let count = self.file.read(buffer)?;
+        let overlap = count.min(replaced.len());
+        buffer[..overlap].copy_from_slice(&replaced[..overlap]);
+        Ok(count)
+    }
+}
+
+impl Seek for WithHeader<'_> {
+    fn seek(&mut self, to: SeekFrom) -> std::io::Result<u64> {
+        self.file.seek(to)
+    }
+}
+
+/// A page of brightness and two colour differences, as JPEG stores them.
+struct YCbCr<'a> {
+    page: Decoder<BufReader<WithHeader<'a>>>,
+    dimensions: (u32, u32),
+    orientation: Option<Orientation>,
+}
+
+impl ImageDecoder for YCbCr<'_> {
+    fn dimensions(&self) -> (u32, u32) {
+        self.dimensions
+    }
+
+    fn color_type(&self) -> ColorType {
+        ColorType::Rgb8
+    }
+
+    fn orientation(&mut self) -> ImageResult<Orientation> {
+        Ok(self.orientation.unwrap_or(Orientation::NoTransforms))
+    }
+
+    fn read_image(mut self, buffer: &mut [u8]) -> ImageResult<()> {
+        self.page.read_image_bytes(buffer).map_err(damaged)?;
+        for pixel in buffer.as_chunks_mut::<3>().0 {
+            let [brightness, blue, red] = pixel.map(f32::from);
+            let (blue, red) = (blue - 128.0, red - 128.0);
+            // The factors are those of ITU-T T.871.
+            let changes = [1.402 * red, -0.344_136 * blue - 0.714_136 * red, 1.772 * blue];
+            *pixel = changes.map(|change| (brightness + change).round() as u8);
+        }
+        Ok(())
+    }
+
+    fn read_image_boxed(self: Box<Self>, buffer: &mut [u8]) -> ImageResult<()> {
+        self.read_image(buffer)
+    }
+}
+
+fn damaged(cause: TiffError) -> ImageError {
+    ImageError::Decoding(DecodingError::new(ImageFormat::Tiff.into(), cause))
+}
