@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::admission::Ticket;
 use super::error::ApiError;
-use super::request::{Asked, Fields, Messages};
+use super::request::{Asked, Fields, Messages, Schema};
 use super::{App, Settings, body, images, models, unix_time};
 use crate::decoding::Spec;
 use crate::prompt::{ImageFile, PromptError, Vocabulary};
@@ -22,16 +22,27 @@ const AT_ONCE: u32 = 4;
 /// Large pictures take more of the decoding turns: one for this many bytes of pixels.
 const BYTES_PER_TURN: u64 = 128 << 20;
 
-/// Two queues, so that text and refusals do not wait behind photos.
+/// How many schemas are compiled at once. A large one takes a core for a moment, and much memory.
+const SCHEMAS_AT_ONCE: usize = 2;
+
+/// About what one log-probability takes in a response's JSON.
+const LOGPROB_BYTES: usize = 100;
+
+/// Three queues, so that text and refusals do not wait behind photos or schemas.
 pub struct Turns {
     parsing: Arc<Semaphore>,
+    compiling: Arc<Semaphore>,
     decoding: Arc<Semaphore>,
 }
 
 impl Default for Turns {
     fn default() -> Self {
         let turns = || Arc::new(Semaphore::new(AT_ONCE as usize));
-        Self { parsing: turns(), decoding: turns() }
+        Self {
+            parsing: turns(),
+            compiling: Arc::new(Semaphore::new(SCHEMAS_AT_ONCE)),
+            decoding: turns(),
+        }
     }
 }
 
@@ -58,6 +69,9 @@ struct Checked {
     messages: Messages,
     model: String,
     catalog: Arc<Catalog>,
+    /// It has yet to be compiled into the options' grammar.
+    schema: Option<Schema>,
+    schema_bytes: usize,
     options: Options,
 }
 
@@ -71,12 +85,21 @@ pub async fn prepare<T: Send + 'static>(
     let body = body::receive(body, &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Turns { parsing, decoding } = &app.turns;
+    let Turns { parsing, compiling, decoding } = &app.turns;
     let (mut checked, rest) = off_thread(app, parsing, 1, move |app| {
         let (asked, rest) = read(body::parse(&body, &app.settings)?, &app.settings)?;
         Ok((check(app, asked)?, rest))
     })
     .await?;
+
+    if let Some(schema) = checked.schema.take() {
+        checked.schema_bytes = schema.bytes;
+        ticket.add(schema.bytes)?;
+        let compile = |app: &App| schema.compile(&app.loaded()?.grammars);
+        let grammar = off_thread(app, compiling, 1, compile).await?;
+        ticket.add(grammar.bytes())?;
+        checked.options.grammar = Some(grammar);
+    }
 
     let mut given = std::mem::take(&mut checked.messages.images);
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
@@ -121,13 +144,13 @@ fn check(app: &App, Asked { fields, mut messages, schema }: Asked) -> Result<Che
         shift: fields.shift(alias, &catalog.library)?,
         beams: fields.beams(decoding.as_ref().and_then(Spec::beams))?,
         sampling: fields.sampling(&service.prompter.vocabulary)?,
-        grammar: schema.map(|schema| schema.compile(&service.grammars)).transpose()?,
+        grammar: None,
         verify: fields.verify(alias, &catalog.checks)?,
         cache_salt: fields.cache_salt.clone(),
         decoding,
         choices,
     };
-    Ok(Checked { fields, messages, model, catalog, options })
+    Ok(Checked { fields, messages, model, catalog, schema, schema_bytes: 0, options })
 }
 
 fn start(
@@ -145,12 +168,20 @@ fn start(
         Refusal::Prompt(PromptError::TooLong { .. }) => {
             ApiError::context_overflow(param, context_length, refusal.to_string())
         }
+        Refusal::Prompt(PromptError::Picture { .. }) => {
+            ApiError::invalid(param, refusal).logged_as("an image cannot be read")
+        }
         Refusal::Prompt(_) => ApiError::invalid(param, refusal),
         Refusal::Option { name, .. } => ApiError::invalid(name, refusal),
     })?;
     let (options, prompt_tokens) = (&job.options, job.given_tokens());
     let stopping = fields.stopping(vocabulary, prompt_tokens, context_length, job.cache_room())?;
-    ticket.replace(job.bytes())?;
+    let streamed = fields.stream == Some(true);
+    let held_logprobs = match options.sampling.top_logprobs {
+        Some(top) if !streamed => options.choices * stopping.max_tokens * (1 + top),
+        _ => 0,
+    };
+    ticket.replace(job.bytes(&stopping) + schema_bytes + held_logprobs * LOGPROB_BYTES)?;
 
     let reply = Reply {
         id: uuid::Uuid::new_v4().simple().to_string(),
@@ -159,13 +190,10 @@ fn start(
         choices: options.choices,
         prompt_tokens,
         shift: options.shift.clone(),
-        streamed: fields.stream == Some(true),
+        streamed,
         is_paced: options.is_paced(),
         with_logprobs: options.sampling.top_logprobs.is_some(),
         vocabulary: vocabulary.clone(),
     };
     Ok((job.start(stopping, Arc::new(ticket)), reply))
 }
-        Refusal::Prompt(PromptError::Picture { .. }) => {
-            ApiError::invalid(param, refusal).logged_as("an image cannot be read")
-        }

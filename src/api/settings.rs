@@ -78,7 +78,7 @@ pub struct Settings {
     #[arg(long, env = "PTI_MAX_QUEUE", value_name = "N", default_value = "1024")]
     pub max_queue: NonZeroUsize,
 
-    /// The most memory for the bodies and pictures of open requests
+    /// The most memory for the bodies, pictures, schemas and unread answers of open requests
     #[arg(long, env = "PTI_MAX_QUEUED_BYTES", value_name = "BYTES", default_value = "2GiB")]
     pub max_queued_bytes: ByteSize,
 

@@ -1,14 +1,30 @@
 //! Keeps an answer to a JSON schema, token by token.
 
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use serde_json::{Map, Value};
 
 use crate::prompt::Vocabulary;
+
+/// Any of a run of optional properties may come next, and weighing them takes time by the square of
+/// their number. At this many, a token can cost the whole batch about 30 ms.
+const MOST_OPTIONAL: usize = 1000;
+
+/// The parser has four items for each of those, and a few for what is around them.
+const MOST_PARSER_ITEMS: usize = 5 * MOST_OPTIONAL;
+
+/// Branches of a union with fewer optional properties are soon told apart, and are not added up.
+const FEW_OPTIONAL: usize = 50;
+
+/// The library counts only its lexer's memory. A grammar was measured to take about this many times
+/// that, and this much for each distinct key or value.
+const LEXER_SHARE: usize = 4;
+const LEXEME_BYTES: usize = 2500;
 
 pub struct Grammars {
     vocabulary: Arc<Vocabulary>,
@@ -22,6 +38,7 @@ pub struct Grammar {
     matcher: Matcher,
     /// The tokens that may come next. The end of the turn is one once the JSON is whole.
     allowed: SimpleVob,
+    bytes: usize,
 }
 
 impl Grammars {
@@ -40,10 +57,17 @@ impl Grammars {
             ..JsonCompileOptions::default()
         };
         let mut schema = Value::Object(schema);
+        let optional = most_optional(&schema, &schema);
+        ensure!(
+            optional <= MOST_OPTIONAL,
+            "it has {optional} optional properties in a row, and the limit is {MOST_OPTIONAL}"
+        );
         spacing.apply_to(&mut schema);
         let parser = factory.create_parser(TopLevelGrammar::from_json_schema(schema))?;
+        let lexemes = parser.parser.grammar().lexer_spec().lexemes.len();
+        let bytes = LEXER_SHARE * parser.parser.lexer_stats().num_bytes + LEXEME_BYTES * lexemes;
         let mut matcher = Matcher::new(Ok(parser));
-        Ok(Grammar { allowed: matcher.compute_mask_or_eos()?, matcher })
+        Ok(Grammar { allowed: matcher.compute_mask_or_eos()?, matcher, bytes })
     }
 }
 
@@ -59,10 +83,39 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let mut factory = ParserFactory::new_simple(&tokens)?;
     // Its log and its long errors would quote the schema and the answer.
     factory.quiet().limits_mut().verbose_errors = false;
+    factory.limits_mut().max_items_in_row = MOST_PARSER_ITEMS;
     Ok(factory)
 }
 
+/// The most optional properties that could come next, anywhere in `part` of the schema.
+fn most_optional(part: &Value, whole: &Value) -> usize {
+    let branches = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|key| part[key].as_array());
+    let run_of = |branch: &Value| {
+        let target = branch["$ref"].as_str().and_then(|own| whole.pointer(own.strip_prefix('#')?));
+        longest_optional_run(target.unwrap_or(branch))
+    };
+    let of_branches: usize = branches.flatten().map(run_of).filter(|&run| run > FEW_OPTIONAL).sum();
+    let inner = part.as_object().into_iter().flat_map(Map::values);
+    let inner = inner.chain(part.as_array().into_iter().flatten());
+    inner
+        .map(|own| most_optional(own, whole))
+        .fold(longest_optional_run(part) + of_branches, usize::max)
+}
+
+fn longest_optional_run(object: &Value) -> usize {
+    let Some(properties) = object["properties"].as_object() else { return 0 };
+    let required = object["required"].as_array().into_iter().flatten();
+    let required = HashSet::<&str>::from_iter(required.filter_map(Value::as_str));
+    let names = Vec::from_iter(properties.keys());
+    names.split(|name| required.contains(name.as_str())).map(<[_]>::len).max().unwrap_or(0)
+}
+
 impl Grammar {
+    /// About what it holds before any token.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// A bit for each token.
     pub fn allowed(&self) -> &[u32] {
         self.allowed.as_slice()

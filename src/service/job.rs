@@ -6,7 +6,9 @@ use super::asker::Asker;
 use super::checker::Checker;
 use super::{Answer, Catalog, Service};
 use crate::decoding::{Question, Spec};
-use crate::engine::{Beams, Grammar, Method, Request, Sampling, Stopping, Ticket};
+use crate::engine::{
+    Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
+};
 use crate::prompt::{Arrangement, Message, Prompt, PromptError};
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
@@ -164,14 +166,36 @@ impl Job {
     }
 
     /// What it holds until it is answered, as far as that depends on the request.
-    pub fn bytes(&self) -> usize {
+    pub fn bytes(&self, stopping: &Stopping) -> usize {
         let pixels: usize = self.prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
-        let Options { choices, sampling, .. } = &self.options;
-        let tokens = (choices + 1) * self.given_tokens() * size_of::<u32>();
-        // Each rewritten choice keeps its own request, and gives the engine a copy.
-        let requests = if self.options.rewrites() { 2 * choices } else { 1 };
-        let directions = self.options.shift.as_ref().map_or(0, Shift::bytes);
-        pixels + tokens + directions + requests * size_of_val(&*sampling.logit_bias)
+        let Options { choices, beams, sampling, shift, grammar, .. } = &self.options;
+        // Each rewritten choice keeps its own request, and gives the engine a copy. Other choices
+        // are made only when they start.
+        let (requests, branches) = match self.options.rewrites() {
+            true => (2 * choices, *choices),
+            false => {
+                (1, beams.map_or(*choices, |own| own.count).min(self.service.most_sequences()))
+            }
+        };
+        // A branch has a copy of the tokens, and room to grow.
+        let tokens = (2 * branches + 1) * self.given_tokens() * size_of::<u32>();
+        let directions = shift.as_ref().map_or(0, Shift::bytes);
+        let biases = requests * size_of_val(&*sampling.logit_bias);
+        let grammar = grammar.as_ref().map_or(0, Grammar::bytes);
+        pixels + tokens + directions + biases + grammar + self.unread_bytes(stopping)
+    }
+
+    /// Of the tokens that can be on their way to a slow reader.
+    fn unread_bytes(&self, stopping: &Stopping) -> usize {
+        let Options { choices, beams, sampling, .. } = &self.options;
+        let most = match beams {
+            // A search sends its answers whole.
+            Some(_) => usize::MAX,
+            None if self.options.rewrites() => choices * most_unread(1),
+            None => most_unread(*choices),
+        };
+        let logprobs = sampling.top_logprobs.unwrap_or(0) * size_of::<(u32, f32)>();
+        most.min(choices * stopping.max_tokens) * (size_of::<Event>() + logprobs)
     }
 
     /// `stopping` must keep within [`Job::room`].

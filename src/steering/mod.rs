@@ -52,7 +52,7 @@ pub struct Settings {
 /// The first and the last layer that are shifted.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(expecting = "the first and the last layer, such as [8, 23]")]
-pub struct Layers(usize, usize);
+pub struct Layers(pub usize, pub usize);
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(try_from = "f64")]

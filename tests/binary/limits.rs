@@ -5,6 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
+use crate::fairness::{long_lived, occupy};
 use crate::harness::{
     CASES, Server, assert_has, assert_refused, image_part, status_and_json, user, wait_until, with,
 };
@@ -125,9 +126,8 @@ fn clients_that_stall_hold_up_no_one() {
 #[test]
 fn a_full_queue_is_a_429_until_it_has_room() {
     for (flag, cause) in [("--max-queue 1", "1 waiting"), ("--max-queued-bytes 1MiB", "1.0 MiB")] {
-        let server = Server::tiny(&format!("--max-sequences 1 {flag}"));
-        let running = server.begin(&with(&endless(), json!({"stream": false, "top_logprobs": 0})));
-        wait_until(|| server.metric("vllm:num_requests_running") == 1.0);
+        let server = long_lived(&format!("--max-sequences 1 {flag}"));
+        let running = occupy(&server);
         let waiting = server.begin(&user(json!("Hi")));
         wait_until(|| server.metric("vllm:num_requests_waiting") == 1.0);
 

@@ -8,6 +8,7 @@ mod decoding;
 mod downloads;
 mod evaluation;
 mod extract;
+mod fairness;
 mod families;
 mod fetching;
 mod fit;

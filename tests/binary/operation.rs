@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::fairness::{long_lived, occupy, unending};
 use crate::harness::{
     CASES, Server, assert_has, assert_refused, finish, fixture, pti, user, wait_until, with,
 };
@@ -114,10 +115,9 @@ fn sigterm_finishes_open_streams_and_refuses_new_requests() {
 #[test]
 fn after_the_grace_period_or_a_second_signal_open_requests_get_an_error() {
     for flags in ["--grace-period 0.1", ""] {
-        let server = Server::tiny(&format!("--max-sequences 1 {flags}"));
-        let whole = server.begin(&with(&endless(), json!({"stream": false, "top_logprobs": 0})));
-        wait_until(|| server.metric("vllm:num_requests_running") == 1.0);
-        let mut chat = server.post(&endless().to_string());
+        let server = long_lived(&format!("--max-sequences 1 {flags}"));
+        let whole = occupy(&server);
+        let mut chat = server.post(&with(&unending(), json!({"stream": true})).to_string());
         let mut response = server.post_to("/v1/responses", r#"{"input": "Hi", "stream": true}"#);
         server.signal("INT");
         server.log_line_with("stopping");

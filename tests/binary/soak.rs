@@ -14,6 +14,7 @@ use crate::harness::{
     CASES, Server, assert_has, image_part, streamed_text, text_of, tokens_of, user, wait_until,
     with,
 };
+use crate::structured::{assert_sightings, sighting};
 
 const CLIENTS: u64 = 64;
 
@@ -50,9 +51,10 @@ fn known(rng: &mut ChaCha8Rng) -> Vec<Known> {
 }
 
 fn act(server: &Server, Known { request, alone, certain }: &Known, rng: &mut ChaCha8Rng) {
-    let request = with(request, json!({"cache_salt": rng.random_range(0..3).to_string()}));
+    let salt = json!({"cache_salt": rng.random_range(0..3).to_string()});
+    let request = with(request, salt.clone());
     let is_certain = *certain == tokens_of(alone).len();
-    match rng.random_range(0..10) {
+    match rng.random_range(0..14) {
         0 => {
             let bad = [
                 json!({"pti": {"value": 9}}),
@@ -78,6 +80,31 @@ fn act(server: &Server, Known { request, alone, certain }: &Known, rng: &mut Cha
         3 => {
             let format = json!({"response_format": {"type": "json_object"}, "ignore_eos": null, "temperature": 1});
             assert!(text_of(&server.chat(&with(&request, format))).starts_with('{'));
+        }
+        6 => {
+            let action = *["mark", "rewrite"].choose(rng).unwrap();
+            let verify = json!({"action": action, "objects": ["a", "e", "the"], "threshold": 0.5});
+            let fields =
+                json!({"verify": verify, "max_tokens": 20, "logprobs": null, "top_logprobs": null});
+            let response = server.chat(&with(&with(&CASES["low"].request(), fields), salt));
+            assert!(response["choices"][0]["verification"].is_object());
+        }
+        7 => {
+            let method = *["vcd", "pai", "vista", "opera"].choose(rng).unwrap();
+            let fields = json!({"decoding": {method: {}}, "max_tokens": 8});
+            server.chat(&with(&with(&CASES["low"].request(), fields), salt));
+        }
+        8 => {
+            let ways = [
+                json!({"num_beams": 3}),
+                json!({"n": 9, "temperature": 1, "repetition_penalty": 2}),
+            ];
+            let request = with(&sighting(&CASES["low"].request()), json!({"max_tokens": 120}));
+            assert_sightings(&server.chat(&with(&request, ways.choose(rng).unwrap().clone())));
+        }
+        9 => {
+            let request = json!({"input": "Hi", "max_output_tokens": 9});
+            assert_eq!(server.post_to("/v1/responses", &request.to_string()).status(), 200);
         }
         4 | 5 => {
             let text = streamed_text(

@@ -15,7 +15,7 @@ struct Sighting {
     notes: Vec<Option<String>>,
 }
 
-fn shaped(request: &Value, schema: Value) -> Value {
+pub fn shaped(request: &Value, schema: Value) -> Value {
     let format = json!({"type": "json_schema", "json_schema": {"name": "a", "strict": true, "schema": schema}});
     with(
         request,
@@ -23,7 +23,7 @@ fn shaped(request: &Value, schema: Value) -> Value {
     )
 }
 
-fn sighting(request: &Value) -> Value {
+pub fn sighting(request: &Value) -> Value {
     let schema = json!({
         "type": "object", "required": ["animal", "count", "notes"], "additionalProperties": false,
         "properties": {
@@ -37,7 +37,7 @@ fn sighting(request: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_sightings(response: &Value) {
+pub fn assert_sightings(response: &Value) {
     for choice in response["choices"].as_array().unwrap() {
         assert_eq!(choice["finish_reason"], "stop");
         let text = choice["message"]["content"].as_str().unwrap();

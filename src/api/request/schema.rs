@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::api::body::Extent;
 use crate::api::error::{ApiError, parse};
 use crate::api::{Settings, body};
 use crate::engine::{Grammar, Grammars};
@@ -10,7 +11,12 @@ use crate::engine::{Grammar, Grammars};
 /// OpenAI's limit.
 const LONGEST_NAME: usize = 64;
 
+/// About what one parsed JSON value takes, beyond its text.
+const VALUE_BYTES: usize = 100;
+
 pub struct Schema {
+    /// About what it takes in memory. A response may hold it as long as its request is open.
+    pub bytes: usize,
     param: &'static str,
     keywords: Map<String, Value>,
     /// `None` for `json_object`.
@@ -49,7 +55,7 @@ impl Schema {
         param: &'static str,
         limits: &Settings,
     ) -> Result<Option<Self>, ApiError> {
-        let refuse = |cause: &str| ApiError::invalid(param, cause);
+        let refuse = |cause: &str| ApiError::past_limit(param, cause);
         let Some(Format { kind, name, json_schema, schema }) = parse(format, param)? else {
             return Ok(None);
         };
@@ -68,10 +74,11 @@ impl Schema {
         if text.len() as u64 > max_schema_size.0 {
             return Err(refuse(&format!("the schema is larger than {max_schema_size}")));
         }
-        if body::measure(&text).depth > *max_schema_depth {
+        let Extent { depth, values } = body::measure(&text);
+        if depth > *max_schema_depth {
             return Err(refuse(&format!("the schema is nested more than {max_schema_depth} deep")));
         }
-        Ok(Some(Self { param, keywords, name }))
+        Ok(Some(Self { bytes: text.len() + values * VALUE_BYTES, param, keywords, name }))
     }
 
     /// As the Responses API repeats it. Only what has been checked for size is kept.
@@ -94,6 +101,7 @@ impl Schema {
                 text => text,
             };
             ApiError::invalid(self.param, format!("the schema cannot be enforced: {cause}"))
+                .logged_as("the schema cannot be enforced")
         };
         grammars.compile(self.keywords).map_err(refuse)
     }
