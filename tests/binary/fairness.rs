@@ -104,21 +104,43 @@ fn a_stream_that_is_not_read_pauses_and_gives_up_its_seat() {
     });
 }
 
-fn optional_properties(count: usize) -> Value {
-    let properties = Map::from_iter((0..count).map(|own| (format!("p{own}"), json!({"const": 1}))));
-    json!({"type": "object", "properties": properties, "additionalProperties": false})
+/// Each `number` has names of its own.
+fn optional(number: usize, count: usize) -> Value {
+    let property = |own| (format!("p{number}_{own}"), json!({"const": 1}));
+    json!({"type": "object", "properties": Map::from_iter((0..count).map(property))})
+}
+
+/// A union of 100 objects, each with a required tag and then 20 optional properties.
+fn tagged_union(tag: fn(usize) -> usize) -> Value {
+    let branch = |number| {
+        let mut branch = with(&optional(number, 20), json!({"required": ["tag"]}));
+        let properties = branch["properties"].as_object_mut().unwrap();
+        properties.shift_insert(0, "tag".into(), json!({"const": tag(number)}));
+        with(&branch, json!({"additionalProperties": false}))
+    };
+    json!({"anyOf": Value::from_iter((0..100).map(branch))})
 }
 
 #[test]
 fn a_schema_is_answered_to_its_end_or_refused_before_the_stream() {
-    let (server, base) = (Server::tiny(""), with(&user(json!("Hi")), json!({"temperature": 0})));
-    for count in [600, 1000] {
-        let request = with(&shaped(&base, optional_properties(count)), json!({"n": 4}));
-        let response = server.chat(&with(&request, json!({"temperature": 2, "seed": 1})));
-        assert_has(&response.to_string(), r#"{\"p"#);
+    let server = Server::tiny("");
+    let base =
+        with(&user(json!("Hi")), json!({"temperature": 2, "seed": 1, "n": 4, "max_tokens": 40}));
+    let closed = |count| with(&optional(0, count), json!({"additionalProperties": false}));
+    for schema in [closed(600), closed(1000), tagged_union(|number| number)] {
+        let response = server.chat(&with(&shaped(&user(json!("Hi")), schema), base.clone()));
+        assert_has(&response.to_string(), r#"\"p"#);
     }
-    let union = json!({"anyOf": [optional_properties(600), optional_properties(601)]});
-    for schema in [optional_properties(5000), json!({"items": optional_properties(1001)}), union] {
+    let parts = Value::from_iter((0..100).map(|number| optional(number, 50)));
+    let nested = json!([{"anyOf": [optional(0, 600)]}, {"$ref": "#/$defs/other"}]);
+    for schema in [
+        closed(5000),
+        json!({"items": closed(1001)}),
+        json!({"allOf": parts}),
+        json!({"anyOf": parts}),
+        json!({"anyOf": nested, "$defs": {"other": optional(1, 600)}}),
+        tagged_union(|_| 0),
+    ] {
         let request = with(&shaped(&base, schema), json!({"stream": true}));
         assert_refused(server.ask(&request), 400, "optional properties in a row");
     }

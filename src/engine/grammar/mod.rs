@@ -1,6 +1,7 @@
 //! Keeps an answer to a JSON schema, token by token.
 
-use std::collections::HashSet;
+mod optional;
+
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, ensure};
@@ -17,9 +18,6 @@ const MOST_OPTIONAL: usize = 1000;
 
 /// The parser has four items for each of those, and a few for what is around them.
 const MOST_PARSER_ITEMS: usize = 5 * MOST_OPTIONAL;
-
-/// Branches of a union with fewer optional properties are soon told apart, and are not added up.
-const FEW_OPTIONAL: usize = 50;
 
 /// The library counts only its lexer's memory. A grammar was measured to take about this many times
 /// that, and this much for each distinct key or value.
@@ -57,7 +55,7 @@ impl Grammars {
             ..JsonCompileOptions::default()
         };
         let mut schema = Value::Object(schema);
-        let optional = most_optional(&schema, &schema);
+        let optional = optional::most_in_a_row(&schema);
         ensure!(
             optional <= MOST_OPTIONAL,
             "it has {optional} optional properties in a row, and the limit is {MOST_OPTIONAL}"
@@ -85,29 +83,6 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     factory.quiet().limits_mut().verbose_errors = false;
     factory.limits_mut().max_items_in_row = MOST_PARSER_ITEMS;
     Ok(factory)
-}
-
-/// The most optional properties that could come next, anywhere in `part` of the schema.
-fn most_optional(part: &Value, whole: &Value) -> usize {
-    let branches = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|key| part[key].as_array());
-    let run_of = |branch: &Value| {
-        let target = branch["$ref"].as_str().and_then(|own| whole.pointer(own.strip_prefix('#')?));
-        longest_optional_run(target.unwrap_or(branch))
-    };
-    let of_branches: usize = branches.flatten().map(run_of).filter(|&run| run > FEW_OPTIONAL).sum();
-    let inner = part.as_object().into_iter().flat_map(Map::values);
-    let inner = inner.chain(part.as_array().into_iter().flatten());
-    inner
-        .map(|own| most_optional(own, whole))
-        .fold(longest_optional_run(part) + of_branches, usize::max)
-}
-
-fn longest_optional_run(object: &Value) -> usize {
-    let Some(properties) = object["properties"].as_object() else { return 0 };
-    let required = object["required"].as_array().into_iter().flatten();
-    let required = HashSet::<&str>::from_iter(required.filter_map(Value::as_str));
-    let names = Vec::from_iter(properties.keys());
-    names.split(|name| required.contains(name.as_str())).map(<[_]>::len).max().unwrap_or(0)
 }
 
 impl Grammar {
