@@ -80,6 +80,16 @@ pub async fn prepare<T: Send + 'static>(
     body: Body,
     read: Reader<T>,
 ) -> Result<(Answer, Reply, T), ApiError> {
+    let work = prepare_in_turns(app, body, read);
+    let Some(limit) = app.settings.max_request_time else { return work.await };
+    tokio::time::timeout(limit, work).await.map_err(|_| ApiError::out_of_time(limit))?
+}
+
+async fn prepare_in_turns<T: Send + 'static>(
+    app: &Arc<App>,
+    body: Body,
+    read: Reader<T>,
+) -> Result<(Answer, Reply, T), ApiError> {
     app.admitting()?;
     let mut ticket = app.admission.ticket(app.load().running)?;
     let body = body::receive(body, &mut ticket, &app.settings).await?;

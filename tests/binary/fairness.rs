@@ -11,6 +11,7 @@ use crate::harness::{
 };
 use crate::limits::read_all;
 use crate::scoring::Desk;
+use crate::stand_in::stand_in;
 use crate::structured::shaped;
 
 /// The tiny model, with a context that no test lives to fill.
@@ -156,4 +157,12 @@ fn a_request_ends_at_the_operators_time_limit() {
     assert_has(&stream, r#""code":"time_limit_exceeded""#);
     assert_has(&server.log_line_with("status=200"), "has run for 300ms");
     wait_until(|| server.metric("vllm:kv_cache_usage_perc") == 0.0);
+}
+
+#[test]
+fn the_time_limit_holds_while_a_picture_is_fetched() {
+    let server = Server::tiny("--max-request-time 0.3 --fetch-hosts 127.0.0.1");
+    let url = stand_in(|mut call| call.wait_for_the_client_to_leave());
+    let request = user(json!([{"type": "image_url", "image_url": {"url": url}}]));
+    assert_refused(server.ask(&request), 504, "has run for 300ms");
 }
