@@ -68,6 +68,14 @@ fn a_refusal_is_recorded_as_the_answer() {
 }
 
 #[test]
+fn a_reply_with_no_text_is_not_scored_as_an_empty_answer() {
+    let thought = says(json!({"content": null, "reasoning_content": "Let me see"}));
+    let (printed, answer) = ask(1, move |mut call, _| call.reply(200, "", &thought));
+    assert_has(&printed, "the response has no text");
+    assert_eq!(answer, Value::Null);
+}
+
+#[test]
 fn an_error_of_any_shape_is_shown() {
     for (status, body) in [
         (400, r#"{"error": {"message": "max_tokens is too large"}}"#),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
@@ -21,6 +21,8 @@ const DISPENSABLE: [(&str, Option<&str>); 3] =
 
 /// How servers say that a field is refused whatever its value.
 const NOT_TAKEN: [&str; 3] = ["unsupported", "not support", "deprecated"];
+
+const MORE_TOKENS: &str = "A model that reasons may need a higher --max-tokens";
 
 pub struct Client {
     base: Url,
@@ -134,24 +136,27 @@ fn answer_text(response: &Value) -> Result<String> {
     let message = choice["message"].as_object().with_context(|| {
         format!("the response has no answer: {:.500}", error_text(response.to_string().as_bytes()))
     })?;
-    let text: String = match message.get("content") {
-        Some(Value::String(text)) => text.clone(),
-        Some(Value::Array(parts)) => parts.iter().filter_map(|own| own["text"].as_str()).collect(),
-        _ => String::new(),
+    let text: Option<String> = match message.get("content") {
+        Some(Value::String(text)) => Some(text.clone()),
+        Some(Value::Array(parts)) => {
+            Some(parts.iter().filter_map(|own| own["text"].as_str()).collect())
+        }
+        _ => None,
     };
-    if !text.is_empty() {
-        return Ok(text);
-    }
     let refusal = message.get("refusal").and_then(Value::as_str);
-    if refusal.is_some() || choice["finish_reason"] == "content_filter" {
-        tracing::warn!("the model refused a question, and that is recorded as its answer");
-    } else if response["usage"]["completion_tokens_details"]["reasoning_tokens"].as_u64() > Some(0)
-    {
-        tracing::warn!(
-            "the model spent its tokens on reasoning, and gave no text. Raise --max-tokens"
-        );
+    let ending = &choice["finish_reason"];
+    match text {
+        Some(text) if !text.is_empty() => Ok(text),
+        _ if refusal.is_some() || ending == "content_filter" => {
+            tracing::warn!("the model refused a question, and that is recorded as its answer");
+            Ok(refusal.unwrap_or_default().into())
+        }
+        Some(empty) => {
+            tracing::warn!("the model's answer is empty. {MORE_TOKENS}");
+            Ok(empty)
+        }
+        None => bail!("the response has no text, and its finish reason is {ending}. {MORE_TOKENS}"),
     }
-    Ok(refusal.unwrap_or_default().into())
 }
 
 /// The message, where it is in a usual place, or else the whole body. It is one line.
