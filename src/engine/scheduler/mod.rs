@@ -105,8 +105,8 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Their sequences must never outgrow [`Limits::room`]. One that `goes_first` waits only for
-    /// its like and for preempted groups, and may run beside a full set of others.
+    /// Their sequences must never outgrow [`Limits::room`]. One that `goes_first` passes the
+    /// clients in line that have no smaller share, and may run beside a full set of others.
     pub fn add(&mut self, client: ClientId, goes_first: bool, mut choices: Choices<T>) {
         let Some((sequences, state)) = choices.next() else { return };
         self.groups_added += 1;
@@ -123,7 +123,7 @@ impl<T: 'static> Scheduler<T> {
         let is_ahead =
             |own: &Waiting<T>| !goes_first || own.group.preemptions > 0 || own.group.goes_first;
         let place = self.waiting.partition_point(is_ahead);
-        self.waiting.insert(place, Waiting { group, rest: choices, preempted_in_step: None });
+        self.waiting.insert(place, Waiting::new(group, choices));
     }
 
     pub fn is_idle(&self) -> bool {
@@ -219,18 +219,19 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Whether a sequence with an earlier turn is about to publish the block that this one would compute next.
-    /// By waiting for it, several choices of one prompt, or several strengths, prefill it once.
+    /// Whether another sequence has begun the block that this one would compute next, or will in an
+    /// earlier turn. By waiting for it, requests that start alike prefill their common part once.
     fn is_next_block_coming(&self, index: SequenceIndex) -> bool {
-        let (earlier_lanes, [sequence, ..]) =
-            self.running[index.group].sequences.split_at(index.lane)
-        else {
-            unreachable!()
-        };
-        let earlier_groups = self.running[..index.group].iter().flat_map(|group| &group.sequences);
-        let mut earlier = earlier_groups.chain(earlier_lanes);
-        sequence.trunk().computed.is_multiple_of(BLOCK_TOKENS)
-            && sequence.next_key().is_some_and(|key| earlier.any(|own| own.next_key() == Some(key)))
+        let has_begun = |own: &Sequence| !own.trunk().computed.is_multiple_of(BLOCK_TOKENS);
+        let sequence = &self.running[index.group].sequences[index.lane];
+        let Some(key) = sequence.next_key().filter(|_| !has_begun(sequence)) else { return false };
+        let mut groups = self.running.iter().enumerate().filter(|(_, group)| !group.is_stalled);
+        groups.any(|(place, group)| {
+            group.sequences.iter().enumerate().any(|(lane, other)| {
+                let is_earlier = (place, lane) < (index.group, index.lane);
+                other.next_key() == Some(key) && (is_earlier || has_begun(other))
+            })
+        })
     }
 
     /// Gives one running sequence its share of the step.

@@ -9,12 +9,23 @@ use super::paging::{blocks_needed, release_blocks};
 use super::{Choices, Scheduler};
 use crate::engine::sequence::{ClientId, Group};
 
+/// A group that waits for room in the cache lets this many smaller ones by. With no limit, a large
+/// prompt might never start.
+const MOST_PASSES: usize = 32;
+
 pub struct Waiting<T> {
     pub group: Group<T>,
     /// The request's further choices. Each is made only when the one before it starts.
-    pub rest: Choices<T>,
+    rest: Choices<T>,
     /// It may still await a token that the device is drawing, and so must miss this step.
-    pub preempted_in_step: Option<u64>,
+    preempted_in_step: Option<u64>,
+    times_passed: usize,
+}
+
+impl<T> Waiting<T> {
+    pub fn new(group: Group<T>, rest: Choices<T>) -> Self {
+        Self { group, rest, preempted_in_step: None, times_passed: 0 }
+    }
 }
 
 struct Shares(HashMap<ClientId, usize>);
@@ -31,26 +42,43 @@ impl Shares {
 }
 
 impl<T: 'static> Scheduler<T> {
-    /// Where the next in line does not fit, none passes it, or a large prompt would never start.
     pub(super) fn admit(&mut self) {
-        while let Some(mut place) = self.next_in_line()
+        while let Some(place) = self.next_in_line()
             && self.waiting[place].preempted_in_step != Some(self.steps)
+            && let Some(place) = self.make_way_for(place)
         {
-            let mut has_seat = self.has_seat(&self.waiting[place].group);
-            while !(has_seat && self.fits_cache(&self.waiting[place].group)) {
-                let (shares, next) = (self.shares(), &self.waiting[place].group);
-                match self.first_to_give_way() {
-                    Some(index) if shares.gives_way(&self.running[index], next) => {
-                        self.preempt(index)
-                    }
-                    _ => return,
-                }
-                // The preempted one went to the front of the line.
-                place += 1;
-                has_seat = true;
-            }
             self.start(place);
         }
+    }
+
+    /// Preempts those that must give way to it. Returns the place of the group that can then start.
+    fn make_way_for(&mut self, mut place: usize) -> Option<usize> {
+        let mut has_seat = self.has_seat(&self.waiting[place].group);
+        while !has_seat || self.spare_blocks() < self.blocks_needed_by(&self.waiting[place].group) {
+            let (shares, next) = (self.shares(), &self.waiting[place].group);
+            match self.first_to_give_way() {
+                Some(index) if shares.gives_way(&self.running[index], next) => self.preempt(index),
+                _ => return self.pass(place),
+            }
+            // The preempted one went to the front of the line.
+            place += 1;
+            has_seat = true;
+        }
+        Some(place)
+    }
+
+    /// The place of a newcomer that fits the cache, where the group at `blocked` does not.
+    fn pass(&mut self, blocked: usize) -> Option<usize> {
+        if self.waiting[blocked].times_passed == MOST_PASSES {
+            return None;
+        }
+        let (shares, spare) = (self.shares(), self.spare_blocks());
+        let place = self.waiting.iter().position(|Waiting { group, .. }| {
+            let is_newcomer = shares.of(group) == 0 && group.preemptions == 0 && !group.is_stalled;
+            is_newcomer && self.has_seat(group) && self.blocks_needed_by(group) <= spare
+        })?;
+        self.waiting[blocked].times_passed += 1;
+        Some(place)
     }
 
     fn shares(&self) -> Shares {
@@ -76,12 +104,15 @@ impl<T: 'static> Scheduler<T> {
         self.running.len() < self.limits.sequences * if group.goes_first { 2 } else { 1 }
     }
 
-    /// With all known tokens. Room for tokens not yet generated is not reserved, since most answers
-    /// end long before their limit.
-    fn fits_cache(&self, next: &Group<T>) -> bool {
-        let sequences = self.running.iter().chain([next]).flat_map(|group| &group.sequences);
-        let needed: usize = sequences.map(|own| blocks_needed(&self.pool, own)).sum();
-        needed <= self.pool.available()
+    /// For all its known tokens. Room for tokens not yet generated is not reserved, since most
+    /// answers end long before their limit.
+    fn blocks_needed_by(&self, group: &Group<T>) -> usize {
+        group.sequences.iter().map(|own| blocks_needed(&self.pool, own)).sum()
+    }
+
+    fn spare_blocks(&self) -> usize {
+        let promised = self.running.iter().map(|group| self.blocks_needed_by(group)).sum();
+        self.pool.available().saturating_sub(promised)
     }
 
     fn start(&mut self, place: usize) {
@@ -106,8 +137,8 @@ impl<T: 'static> Scheduler<T> {
             (sequence.sealed, sequence.holds_tile) = (false, false);
         }
         group.preemptions += 1;
-        let rest = Box::new(std::iter::empty());
-        self.waiting.push_front(Waiting { group, rest, preempted_in_step: Some(self.steps) });
+        let waiting = Waiting::new(group, Box::new(std::iter::empty()));
+        self.waiting.push_front(Waiting { preempted_in_step: Some(self.steps), ..waiting });
     }
 
     /// One answer of each client is first to get its next token. The rest of the step goes to the

@@ -435,6 +435,13 @@ fn other_strengths_cost_no_encoding_and_no_prefill() {
 }
 
 #[test]
+fn prompts_of_unequal_length_prefill_their_common_part_once() {
+    let job = |text, length| Job::new(&[(640, 0, false), (length, text, false)], None, 0);
+    let outcome = simulate(&[job(1, 90), job(2, 10)], ROOMY);
+    assert_eq!(outcome.tokens_computed, 640 + (90 + 3) + (10 + 3));
+}
+
+#[test]
 fn a_retry_computes_only_the_ends_of_the_text_that_it_keeps() {
     let first = Job {
         answer_id: Some(AnswerId::unique()),
@@ -538,7 +545,9 @@ fn a_newcomer_starts_within_two_steps() {
     let limits = Limits { blocks: 2000, sequences: 16, step_tokens: 64, ..ROOMY };
     let long = Job { answer_len: 60, ..Job::new(&[(3, 0, false)], None, 0) };
     let choices = vec![Job { client: Some(100), ..long.clone() }; 32];
+    let large = |text| Job { answer_len: 60, ..Job::new(&[(300, text, false)], None, 0) };
     let cases = [
+        ("one that waits for blocks", vec![large(0), large(1)], Limits { blocks: 16, ..limits }),
         ("every seat", choices.clone(), limits),
         ("the whole cache", choices.clone(), Limits { blocks: 8, ..limits }),
         ("a step of choices", choices, Limits { step_tokens: 16, ..limits }),
@@ -560,6 +569,14 @@ fn a_long_prompt_goes_on_under_a_flood_of_short_ones() {
     );
     let limits = Limits { blocks: 200, step_tokens: 64, ..ROOMY };
     assert!(simulate(&jobs, limits).answered[&0] < 30);
+}
+
+#[test]
+fn a_prompt_that_needs_the_whole_cache_starts_under_a_flood_of_short_ones() {
+    let short = |index: usize| Job::new(&[(9, index as u8, false)], None, index);
+    let mut jobs = vec![Job::new(&[(300, 255, false)], None, 5)];
+    jobs.extend((0..200).map(short));
+    assert!(simulate(&jobs, Limits { blocks: 10, ..ROOMY }).answered[&0] < 60);
 }
 
 #[test]
