@@ -65,8 +65,11 @@ pub fn with_retries<T>(
 /// `Retry-After` is seconds or a date. Hugging Face's hub gives the seconds as `t` in `RateLimit`.
 fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
-    let until_reset =
-        || header("ratelimit")?.split(';').find_map(|own| own.trim().strip_prefix("t="));
+    let until_reset = || {
+        // The hub sends it with every response, and `r` is how many requests remain.
+        let fields = Vec::from_iter(header("ratelimit")?.split(';').map(str::trim));
+        fields.iter().find_map(|own| own.strip_prefix("t=")).filter(|_| fields.contains(&"r=0"))
+    };
     let text = header(RETRY_AFTER.as_str()).or_else(until_reset)?.trim();
     match httpdate::parse_http_date(text) {
         Ok(date) => Some(date.duration_since(SystemTime::now()).unwrap_or_default()),
@@ -89,6 +92,7 @@ mod tests {
         assert_eq!(wait("retry-after", "Fri, 31 Dec 1999 23:59:59 GMT"), Some(0.0));
         assert!(wait("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT").unwrap() > 1e9);
         assert_eq!(wait("ratelimit", r#""resolvers";r=0;t=55"#), Some(55.0));
+        assert_eq!(wait("ratelimit", r#""resolvers";r=2999;t=55"#), None);
         for nonsense in ["-1", "soon", "NaN", "1e300"] {
             assert_eq!(wait("retry-after", nonsense), None);
         }

@@ -1,7 +1,7 @@
 //! Brings one file into the cache, whole and checked, however often the connection fails.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
@@ -55,6 +55,9 @@ struct Download<'a> {
 impl<'a> Download<'a> {
     fn resume(client: &'a Client, file: &'a RemoteFile, path: &Path) -> Result<Self> {
         let partial = File::options().append(true).create(true).open(path)?;
+        if Some(partial.metadata()?.len()) > file.size {
+            partial.set_len(0)?;
+        }
         let held = partial.metadata()?.len();
         let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
         let bar = ProgressBar::new(file.size.unwrap_or_default())
@@ -82,20 +85,22 @@ impl<'a> Download<'a> {
         Ok(self.partial.sync_all()?)
     }
 
+    /// A proxy's error page may come as a success. It must neither replace nor join what has arrived.
     fn fetch_rest(&mut self) -> Result<(), Setback> {
+        let held = self.bar.position();
         // With no size to go by, a range could begin past the end.
-        let can_resume = self.file.size.is_some_and(|size| self.bar.position() < size);
-        let asked = if can_resume { self.bar.position() } else { 0 };
-        let response = self.client.get(self.file, asked)?;
+        let asked = self.file.size.map_or(0, |_| held);
+        let mut response = self.client.get(self.file, asked)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { asked } else { 0 };
-        // A proxy's error page may come as a success, and must not replace what has arrived.
         self.check_size(response.content_length().map(|length| start + length))?;
-        if start < self.bar.position() {
-            self.partial.set_len(start).map_err(anyhow::Error::from)?;
-            self.bar.set_position(start);
-        }
+        io::copy(&mut (&mut response).take(held - start), &mut io::sink()).map_err(cut_short)?;
         self.append(response)?;
-        self.check_size(Some(self.bar.position()))
+        let outcome = self.check_size(Some(self.bar.position()));
+        if outcome.is_err() {
+            self.partial.set_len(held).map_err(anyhow::Error::from)?;
+            self.bar.set_position(held);
+        }
+        outcome
     }
 
     fn append(&mut self, mut response: Response) -> Result<(), Setback> {
@@ -124,7 +129,7 @@ impl<'a> Download<'a> {
     }
 }
 
-fn cut_short(error: std::io::Error) -> Setback {
+fn cut_short(error: io::Error) -> Setback {
     let cause =
         anyhow!("the download was cut short: {error}. Start again, and it goes on from there");
     Setback::Passing(cause, None)
@@ -147,6 +152,6 @@ fn has_hash(path: &Path, etag: &str) -> Result<bool> {
 
 fn hash<H: Digest + Write>(prefix: &str, path: &Path) -> Result<String> {
     let mut hasher = H::new_with_prefix(prefix);
-    std::io::copy(&mut File::open(path)?, &mut hasher)?;
+    io::copy(&mut File::open(path)?, &mut hasher)?;
     Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

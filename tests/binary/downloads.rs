@@ -25,6 +25,8 @@ enum Fault {
     Stall,
     Busy,
     ErrorPage(u16),
+    /// An error page that comes as a success, and does not say how long it is.
+    PageOfNoLength,
     IgnoresRange,
     WrongByte,
     WaitsFor(Arc<Barrier>),
@@ -106,6 +108,7 @@ fn answer_as_store(mut call: Call, store: &Mutex<Store>) {
         None => call.reply(status, "", rest),
         Some(Fault::Busy) => call.reply(429, "Retry-After: 0", ""),
         Some(Fault::ErrorPage(status)) => call.reply(status, "", "<html>Try later</html>"),
+        Some(Fault::PageOfNoLength) => call.send(b"HTTP/1.0 200 OK\r\n\r\n<html>Log in</html>"),
         Some(Fault::IgnoresRange) => call.reply(200, "", &*WEIGHTS),
         Some(Fault::WrongByte) => call.reply(status, "", [&[!rest[0]], &rest[1..]].concat()),
         Some(Fault::WaitsFor(barrier)) => {
@@ -141,6 +144,7 @@ fn a_download_goes_on_from_where_it_was_after_each_setback() {
         (vec![Stall], vec![0, 1000]),
         (vec![Busy; 10], vec![0; 11]),
         (vec![Cut, ErrorPage(503), ErrorPage(200)], vec![0, 1000, 1000, 1000]),
+        (vec![PageOfNoLength, Cut, PageOfNoLength], vec![0, 0, 1000, 1000]),
         (vec![Cut, IgnoresRange], vec![0, 1000]),
         (vec![Cut, WrongByte], vec![0, 1000, 0]),
     ] {
