@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
-use crate::eval::Item;
+use crate::eval::{Item, MODEL_FILES};
 use crate::files;
 use crate::parallel::map_in_parallel;
 use crate::progress::Progress;
@@ -96,8 +96,9 @@ impl Fit<'_> {
         }
         let (state, file): (State, _) = (files::read_json(path)?, path.display());
         for (name, value) in &settings {
+            let saved = state.settings.get(name);
             ensure!(
-                state.settings.get(name) == Some(value),
+                saved == Some(value) || saved.is_none() && name == MODEL_FILES,
                 "{file} holds a fit with other `{name}`. Choose another --out"
             );
         }
