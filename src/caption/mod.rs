@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use crate::files::digest;
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
-use crate::prompt::{Content, Detail, ImageFile, Message, Picture, Role};
+use crate::prompt::{Detail, Message};
 use crate::service::{self, Answer, Options, Service};
 use crate::verify::{Verification, Verify};
 pub use output::Output;
@@ -105,12 +105,8 @@ impl Captioner {
 
     /// Steered as the server steers a request that does not say.
     fn start(&self, photo: Vec<u8>) -> Result<Answer> {
-        let mut content = Vec::new();
-        for page in ImageFile::pages(photo, ImageFile::MOST_PIXELS)? {
-            content.push(Content::Image(Picture::Encoded(page?), self.detail));
-        }
-        content.push(Content::Text(self.prompt.clone()));
-        let conversation = self.service.read(vec![Message { role: Role::User, content }])?;
+        let message = Message::about_file(photo, self.detail, &self.prompt)?;
+        let conversation = self.service.read(vec![message])?;
         let catalog = self.service.catalog();
         let options = Options {
             shift: catalog.library.default_shift(),

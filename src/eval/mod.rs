@@ -89,7 +89,8 @@ pub fn check_photos(items: &mut [Item]) -> Result<()> {
         let read = || {
             let bytes = std::fs::read(path)?;
             let digest = digest(&bytes);
-            anyhow::Ok(ImageFile::open(bytes, ImageFile::MOST_PIXELS).map(|_| digest)?)
+            ImageFile::pages(bytes, ImageFile::MOST_PIXELS)?.try_for_each(|page| page.map(drop))?;
+            anyhow::Ok(digest)
         };
         let digest = read().with_context(|| format!("cannot use the photo {}", path.display()))?;
         group.into_iter().for_each(|index| items[index].digest.clone_from(&digest));

@@ -34,6 +34,16 @@ impl Message {
             content: vec![Content::Image(picture, detail), Content::Text(question.into())],
         }
     }
+
+    /// A user's question about an image file, each page of which is a picture.
+    pub fn about_file(file: Vec<u8>, detail: Detail, question: &str) -> Result<Self, PictureError> {
+        let mut content = Vec::new();
+        for page in ImageFile::pages(file, ImageFile::MOST_PIXELS)? {
+            content.push(Content::Image(Picture::Encoded(page?), detail));
+        }
+        content.push(Content::Text(question.into()));
+        Ok(Self { role: Role::User, content })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]

@@ -11,7 +11,7 @@ use crate::decoding::Spec;
 use crate::engine::{Beams, Sampling};
 use crate::eval::{Item, Reply, random_twin};
 use crate::model::Identity;
-use crate::prompt::{Message, Picture, decode_picture};
+use crate::prompt::Message;
 use crate::service::{self, Catalog, Options, Said, Service};
 use crate::steering::{Library, PHOTOS, Shift};
 
@@ -117,8 +117,8 @@ impl Answerer for Local {
         arms: &[&Arm],
         save: &dyn Fn(&Arm, Reply) -> Result<()>,
     ) -> Result<()> {
-        let picture = Picture::Pixels(decode_picture(&std::fs::read(&item.photo)?)?);
-        let message = Message::about(picture, self.asking.detail, &item.question);
+        let file = std::fs::read(&item.photo)?;
+        let message = Message::about_file(file, self.asking.detail, &item.question)?;
         let conversation = self.service.read(vec![message])?;
         let answer = async |arm: &&Arm| {
             let job =

@@ -13,7 +13,7 @@ use super::plot::plot;
 use super::{Report, figure};
 use crate::eval::benchmarks::Chair;
 use crate::eval::by_photo;
-use crate::prompt::decode_picture;
+use crate::prompt::ImageFile;
 
 /// The first ones, so that they are not picked for what they show.
 const PHOTOS_SHOWN: usize = 30;
@@ -80,8 +80,9 @@ fn pieces(text: &str, marks: Vec<(Range<usize>, bool)>) -> Vec<(&str, Option<boo
 }
 
 fn thumbnail(path: &Path) -> Result<String> {
-    let (picture, mut file) =
-        (DynamicImage::from(decode_picture(&std::fs::read(path)?)?), Cursor::new(Vec::new()));
+    let mut pages = ImageFile::pages(std::fs::read(path)?, ImageFile::MOST_PIXELS)?;
+    let picture = DynamicImage::from(pages.next().expect("a file has a page")?.decode()?);
+    let mut file = Cursor::new(Vec::new());
     picture.thumbnail(400, 400).write_to(&mut file, ImageFormat::Jpeg)?;
     Ok(BASE64_STANDARD.encode(file.get_ref()))
 }
