@@ -14,7 +14,7 @@ use crate::decoding::vti;
 use crate::files;
 use crate::labels::{Labels, Objects, Photo};
 use crate::progress::Progress;
-use crate::prompt::{Detail, decode_picture};
+use crate::prompt::{Detail, ImageFile};
 use crate::steering::Strengths;
 use crate::steering::extract::Extractor;
 
@@ -171,8 +171,15 @@ impl Args {
         let mut turned = 0;
         for photo in &photos {
             let check = || {
-                let size = decode_picture(&std::fs::read(&photo.path)?)?.dimensions();
-                photo.covered(size, self.boxes).map(|_| photo.is_turned(size))
+                let file = ImageFile::open(std::fs::read(&photo.path)?, ImageFile::MOST_PIXELS)?;
+                let size = file.decode()?.dimensions();
+                photo.covered(size, self.boxes)?;
+                let is_turned = photo.is_turned(size);
+                ensure!(
+                    !is_turned || file.stored_size != size,
+                    "its width and height are {size:?}, and its labels swap them"
+                );
+                Ok(is_turned)
             };
             let is_turned =
                 check().with_context(|| format!("cannot use {}", photo.path.display()))?;

@@ -175,5 +175,14 @@ fn locate(images: &[Image], folder: &Path) -> Vec<PathBuf> {
         places.extend(names_differ.then(|| folder.join(name(image))));
         places.into_iter().find(|path| path.exists()).unwrap_or(usual)
     };
-    images.iter().map(find).collect()
+    let paths = Vec::from_iter(images.iter().map(find));
+    let folder_name = |path: &Path| Some(path.parent()?.file_name()?.to_owned());
+    let has_moved = |(image, path): &(&Image, &PathBuf)| {
+        folder_name(&image.path()).is_some_and(|named| Some(named) != folder_name(path))
+    };
+    if let Some((image, path)) = images.iter().zip(&paths).find(has_moved) {
+        let (named, found) = (&image.file_name, path.display());
+        tracing::warn!("photos are found by their names alone: `{named}` is taken to be {found}");
+    }
+    paths
 }

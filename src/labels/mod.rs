@@ -16,6 +16,9 @@ use serde_json::value::RawValue;
 use mask::{Mask, Segmentation};
 pub use objects::{Objects, plural};
 
+/// Enough for a user to see whether their names were read rightly.
+const CLASSES_SHOWN: usize = 5;
+
 pub struct Labels {
     pub photos: Vec<Photo>,
     /// In lower case, with spaces or hyphens between words. One that is empty is no class.
@@ -105,9 +108,14 @@ fn bounding_box(outline: &[f64]) -> Vec<f64> {
 
 impl fmt::Display for Labels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let classes = HashSet::<_>::from_iter(self.categories.iter().filter(|own| !own.is_empty()));
+        let named = || self.categories.iter().map(String::as_str).filter(|own| !own.is_empty());
+        let classes = HashSet::<_>::from_iter(named()).len();
         let objects: usize = self.photos.iter().map(|photo| photo.objects.len()).sum();
-        write!(f, "{} photos, {} classes and {objects} objects", self.photos.len(), classes.len())
+        write!(f, "{} photos, {classes} classes and {objects} objects", self.photos.len())?;
+        match Vec::from_iter(named().take(CLASSES_SHOWN)) {
+            first if first.is_empty() => Ok(()),
+            first => write!(f, ". The first classes are {first:?}"),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Labels as labelling tools export them.
 
+use image::ImageEncoder;
+use image::codecs::png::PngEncoder;
 use serde_json::{Value, json};
 
 use crate::harness::{assert_has, fixture, tensor};
@@ -80,6 +82,18 @@ fn classes_that_no_caption_names_get_a_warning() {
 }
 
 #[test]
+fn a_photo_from_a_folder_of_another_name_gets_a_warning() {
+    let desk = desk();
+    desk.write("coco.json", coco_with("/images/0/file_name", "train/0.png".into()));
+    for (folder, warns) in [("val", true), ("train", false)] {
+        desk.write(&format!("{folder}/0.png"), "");
+        let eval =
+            format!("eval chair --instances coco.json --images {folder} --answers a --out run");
+        assert_eq!(desk.run(&eval, 0).contains("`train/0.png` is taken to be"), warns);
+    }
+}
+
+#[test]
 fn a_wrong_folder_or_a_parquet_file_is_named() {
     let desk = desk();
     desk.write("coco.json", coco().to_string()).write("other/9.png", "").write("x.parquet", "PAR1");
@@ -124,6 +138,24 @@ fn yolos_names_are_read_rightly_or_refused() {
     ] {
         assert_refuses(desk.write("names.txt", names), FOLDERS, cause);
     }
+}
+
+#[test]
+fn a_number_that_belongs_to_a_name_stays_in_it() {
+    let desk = yolo("images", "labels", YOLO);
+    for names in [["0 deg", "45 deg", "90 deg"], ["0.5 l", "1.0 l", "2.0 l"], ["1 p", "2 p", "5 p"]]
+    {
+        desk.write("names.txt", names.join("\n"));
+        let printed = desk.run(&format!("eval chair {FOLDERS} --answers a --out run"), 0);
+        assert_has(&printed, &format!("The first classes are {names:?}"));
+    }
+}
+
+#[test]
+fn a_photo_beside_a_subfolder_does_not_hide_it() {
+    let desk = desk();
+    desk.write("images/0.png", "").write("labels/0.txt", YOLO[0]).write("names.txt", NAMES);
+    assert_read(desk.write("images/more/1.png", "").write("labels/more/1.txt", YOLO[1]), FOLDERS);
 }
 
 #[test]
@@ -190,9 +222,32 @@ fn cocos_dialects_cover_the_same_pixels() {
         ("/annotations/2/image_id", json!(1.0)),
         ("/images/0/file_name", json!("images\\0.png")),
         ("/images/0/file_name", json!("C:\\Users\\a\\0.png")),
-        ("/images/0", json!({"id": 0, "file_name": "0.png", "width": 37, "height": "50"})),
+        ("/images/0/height", json!("37")),
     ] {
         assert_eq!(of(coco_with(place, value.clone())), clean, "{value}");
     }
     assert_ne!(of(coco_with("/annotations/2/bbox", json!([9, 9, 20, 9]))), clean);
+}
+
+#[test]
+fn sizes_may_be_swapped_only_where_the_photo_is_stored_on_its_side() {
+    let (desk, flags) = (desk(), "--images images --instances coco.json");
+    let clean = directions(desk.write("coco.json", coco().to_string()), flags);
+    let swapped = json!({"id": 0, "file_name": "0.png", "width": 37, "height": 50});
+    desk.write("coco.json", coco_with("/images/0", swapped));
+    let extract =
+        format!("extract --model {} {flags} --out e.safetensors", fixture("tiny").display());
+    assert_has(&desk.run(&extract, 1), "its labels swap them");
+
+    let mut file = Vec::new();
+    let mut encoder = PngEncoder::new(&mut file);
+    let turn_clockwise = b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
+    encoder.set_exif_metadata(turn_clockwise.into()).unwrap();
+    let on_its_side = image::open(desk.path("images/0.png")).unwrap().rotate270();
+    on_its_side.write_with_encoder(encoder).unwrap();
+    assert_has(
+        &desk.write("images/0.png", file).run(&extract, 0),
+        "before they were turned upright",
+    );
+    assert_eq!(tensor(desk.path("e.safetensors"), "image.value"), clean);
 }

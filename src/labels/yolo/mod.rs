@@ -97,14 +97,14 @@ fn pairs_under(images: &Path, labels: &Path) -> Result<Vec<Pair>> {
     Ok(photos_under(images, 0)?.into_iter().map(pair).collect())
 }
 
-/// Those in the folder, or if it has none, those under its subfolders, such as `train` and `val`.
+/// Those in the folder and under its subfolders, such as `train` and `val`.
 fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     let mut entries = list(folder)?;
     entries
         .retain(|path| !path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"."));
     let (mut photos, others): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|path| ImageFormat::from_path(path).is_ok());
-    if photos.is_empty() && depth < DEEPEST_FOLDER {
+    if depth < DEEPEST_FOLDER {
         for inner in others.iter().filter(|path| path.is_dir()) {
             photos.extend(photos_under(inner, depth + 1)?);
         }

@@ -1,5 +1,6 @@
 //! The names of YOLO's classes, from a text file.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -15,9 +16,7 @@ pub fn read(path: &Path) -> Result<Vec<String>> {
     read_with(path, |text| {
         let lines = Vec::from_iter(text.trim_end().lines().map(str::trim));
         ensure!(!lines.is_empty(), "it is empty");
-        let filled = lines.iter().copied().filter(|line| !line.is_empty());
-        let numbered: Vec<_> = filled.map(numbered).collect::<Option<_>>().unwrap_or_default();
-        // Names such as `30 km/h` begin with numbers too, but those do not count up from the start.
+        let numbered = numbered(&lines).unwrap_or_default();
         match numbered.iter().map(|&(number, _)| number).min() {
             Some(0) => return by_number(numbered),
             Some(1) => bail!(
@@ -35,10 +34,23 @@ pub fn read(path: &Path) -> Result<Vec<String>> {
     })
 }
 
-/// Such as `0 person`, `0: person` or `0,person`.
-fn numbered(line: &str) -> Option<(usize, &str)> {
+/// `None` unless each line starts with a number that is no part of its name.
+fn numbered<'a>(lines: &[&'a str]) -> Option<Vec<(usize, &'a str)>> {
+    let filled = lines.iter().filter(|line| !line.is_empty());
+    let numbered: Vec<_> = filled.map(|line| split_number(line)).collect::<Option<_>>()?;
+    // As in `0 degrees` and `45 degrees`.
+    let has_gaps = numbered.iter().any(|&(number, _)| number > numbered.len());
+    let names = HashSet::<_>::from_iter(numbered.iter().map(|&(_, name)| name));
+    (!has_gaps || names.len() == numbered.len()).then_some(numbered)
+}
+
+/// Such as `0 person`, `0: person` or `0,person`, but not `0.5 litres`.
+fn split_number(line: &str) -> Option<(usize, &str)> {
     let (number, name) = line.split_once([' ', '\t', ':', ',', '.', '='])?;
-    Some((number.parse().ok()?, name.trim_start_matches([' ', '\t', ':', '=', '-'])))
+    let is_fraction =
+        line[number.len()..].starts_with(['.', ',']) && name.starts_with(char::is_numeric);
+    let number = number.parse().ok().filter(|_| !is_fraction)?;
+    Some((number, name.trim_start_matches([' ', '\t', ':', '=', '-'])))
 }
 
 /// A number that is left out has an empty name.

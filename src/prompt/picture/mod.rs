@@ -37,6 +37,8 @@ pub enum PictureError {
 /// A file, or one page of a TIFF file, whose header is sound and within the limits.
 pub struct ImageFile {
     pub pixels: u64,
+    /// Its width and height before it is turned upright.
+    pub stored_size: (u32, u32),
     pub decoded_bytes: u64,
     bytes: Arc<Vec<u8>>,
     page: Option<tiff::Page>,
@@ -85,7 +87,7 @@ impl ImageFile {
         if !sides_fit || pixels > most_pixels {
             return Err(PictureError::Size(width, height, most_pixels));
         }
-        Ok(Self { pixels, decoded_bytes, bytes, page })
+        Ok(Self { pixels, stored_size: (width, height), decoded_bytes, bytes, page })
     }
 
     /// Turns the picture upright, and blends transparent parts onto white.
