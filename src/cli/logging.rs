@@ -20,7 +20,11 @@ impl LogFormat {
             .with_target(false);
         let _ = match self {
             Self::Text => log.with_ansi(std::io::stderr().is_terminal()).try_init(),
-            Self::Json => log.json().flatten_event(true).try_init(),
+            Self::Json => {
+                // A picture can make its decoder panic, and Rust's own report is not JSON.
+                std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+                log.json().flatten_event(true).try_init()
+            }
         };
     }
 

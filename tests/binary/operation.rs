@@ -4,6 +4,7 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::fairness::{long_lived, occupy, unending};
@@ -55,6 +56,10 @@ fn every_line_of_a_json_log_is_json() {
         [&json!("a\"b"), &json!(200), &json!("INFO")]
     );
     assert!(line["total_ms"].is_u64());
+    let panics = std::fs::read(fixture("kinds/tiled-planar.tiff")).unwrap();
+    let url = format!("data:image/tiff;base64,{}", BASE64_STANDARD.encode(panics));
+    server.ask(&user(json!([{"type": "image_url", "image_url": {"url": url}}])));
+    assert!(server.log_line().unwrap().parse::<Value>().is_ok());
     let failure = finish(&mut pti("serve --log-format json --port 0 --model ./absent"), 1);
     for line in server.startup_log.lines().chain(failure.lines()) {
         assert!(line.parse::<Value>().unwrap()["message"].is_string());
