@@ -35,9 +35,12 @@ impl ApiError {
 
     /// A 400 that starts with the name of the field at fault.
     pub fn invalid(param: &str, cause: impl std::fmt::Display) -> Self {
-        // Further into the path, a key may be the client's own.
-        let field = param.split(['.', '[']).next().unwrap_or_default();
-        Self::past_limit(param, cause).logged_as(format!("`{field}` is invalid"))
+        Self::past_limit(param, cause).logged_as(format!("`{}` is invalid", top_field(param)))
+    }
+
+    /// As `invalid`, for a cause that is fixed text, and so can be logged.
+    pub fn against_rule(param: &str, rule: &'static str) -> Self {
+        Self::past_limit(param, rule).logged_as(format!("`{}`: {rule}", top_field(param)))
     }
 
     /// As `invalid`, where neither `param` nor `cause` quotes the request.
@@ -92,6 +95,11 @@ impl ApiError {
         };
         json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }
+}
+
+/// Further into the path, a key may be the client's own.
+fn top_field(param: &str) -> &str {
+    param.split(['.', '[']).next().unwrap_or_default()
 }
 
 impl IntoResponse for ApiError {

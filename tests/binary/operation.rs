@@ -86,6 +86,7 @@ fn a_log_line_says_how_a_request_ended_and_quotes_none_of_it() {
     for (fields, reason) in [
         (json!({"model": "secret"}), "there is no such model"),
         (json!({"temperature": "secret"}), "`temperature` is invalid"),
+        (json!({"pti": "secret"}), "`pti`: it must be true, false or an object"),
         (json!({"pti": {"secret": 1}}), "`pti` is invalid"),
         (json!({"logit_bias": {"secret": 1}}), "`logit_bias` is invalid"),
         (json!({"response_format": schema}), "the schema cannot be enforced"),

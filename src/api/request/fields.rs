@@ -93,7 +93,7 @@ impl Fields {
     /// Nothing can follow the end of a JSON answer.
     pub fn check_ends_freely(&self) -> Result<(), ApiError> {
         let refuse =
-            |param| Err(ApiError::invalid(param, "it cannot be combined with JSON output"));
+            |param| Err(ApiError::against_rule(param, "it cannot be combined with JSON output"));
         match (self.min_tokens, self.ignore_eos) {
             (Some(1..), _) => refuse("min_tokens"),
             (_, Some(true)) => refuse("ignore_eos"),
@@ -149,7 +149,7 @@ impl Fields {
         if count == 1 && usual.is_none() {
             return match length_penalty {
                 1.0 => Ok(None),
-                _ => Err(ApiError::invalid("length_penalty", "it needs `num_beams` above 1")),
+                _ => Err(ApiError::against_rule("length_penalty", "it needs `num_beams` above 1")),
             };
         }
         let asks_to_sample = [
@@ -159,10 +159,13 @@ impl Fields {
             ("min_p", self.min_p.is_some_and(|share| share != 0.0)),
         ];
         if let Some((param, _)) = asks_to_sample.into_iter().find(|&(_, asks)| asks) {
-            return Err(ApiError::invalid(param, "beam search does not sample, so leave this out"));
+            return Err(ApiError::against_rule(
+                param,
+                "beam search does not sample, so leave this out",
+            ));
         }
         if self.choices()? > count {
-            return Err(ApiError::invalid("n", "it cannot be more than `num_beams`"));
+            return Err(ApiError::against_rule("n", "it cannot be more than `num_beams`"));
         }
         Ok(Some(Beams { count, length_penalty }))
     }
@@ -175,7 +178,7 @@ impl Fields {
             (Value::Null, _) if library.default_shift().is_none() => return Ok(None),
             (Value::Null | Value::Bool(true), _) => Settings::default(),
             (Value::Object(_), _) => parse(self.pti.clone(), "pti")?,
-            _ => return Err(ApiError::invalid("pti", "it must be true, false or an object")),
+            _ => return Err(ApiError::against_rule("pti", "it must be true, false or an object")),
         };
         library.shift(alias, &settings).map(Some).map_err(|error| ApiError::invalid("pti", error))
     }
@@ -196,7 +199,7 @@ impl Fields {
         let alternatives = within("top_logprobs", self.top_logprobs.unwrap_or(0), 0..=20)?;
         let logprobs = self.logprobs.unwrap_or(false);
         if alternatives > 0 && !logprobs {
-            return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true"));
+            return Err(ApiError::against_rule("top_logprobs", "it needs `logprobs` to be true"));
         }
         let top_k = within("top_k", self.top_k.unwrap_or(0), -1..=i64::MAX)?;
         Ok(Sampling {
@@ -265,7 +268,7 @@ impl Fields {
         let tokens = tokens.map(|token| known_token("stop_token_ids", token, vocabulary));
         let tokens: BTreeSet<u32> = tokens.collect::<Result<_, _>>()?;
         if self.min_tokens > Some(0) && tokens.len() == vocabulary.len() {
-            return Err(ApiError::invalid(
+            return Err(ApiError::against_rule(
                 "min_tokens",
                 "every token is a stop token, so none could come first",
             ));

@@ -66,7 +66,7 @@ impl Messages {
             messages.add(wire, &format!("{param}[{index}]"))?;
         }
         if messages.turns.is_empty() {
-            return Err(ApiError::invalid(param, "there must be at least one message"));
+            return Err(ApiError::against_rule(param, "there must be at least one message"));
         }
         match (messages.images.len(), limits.max_images) {
             (count, most) if count > most => Err(ApiError::past_limit(
@@ -120,10 +120,10 @@ impl Messages {
             || wire.function_call.is_some()
             || wire.tool_calls.is_some_and(|calls| !calls.is_empty());
         match kind {
-            _ if uses_tools => return Err(ApiError::invalid(path, NO_TOOLS)),
-            "item_reference" => return Err(ApiError::invalid(path, NOTHING_STORED)),
+            _ if uses_tools => return Err(ApiError::against_rule(path, NO_TOOLS)),
+            "item_reference" => return Err(ApiError::against_rule(path, NOTHING_STORED)),
             _ if wire.role.is_null() => {
-                return Err(ApiError::invalid(path, "it must be a message with a `role`"));
+                return Err(ApiError::against_rule(path, "it must be a message with a `role`"));
             }
             _ => {}
         }
@@ -135,7 +135,12 @@ impl Messages {
             Value::Array(parts) => (parts.into_iter().enumerate())
                 .map(|(index, wire)| self.part(wire, &format!("{path}[{index}]")))
                 .collect::<Result<_, _>>()?,
-            _ => return Err(ApiError::invalid(&path, "it must be a string or a list of parts")),
+            _ => {
+                return Err(ApiError::against_rule(
+                    &path,
+                    "it must be a string or a list of parts",
+                ));
+            }
         };
         self.turns.push((role, parts));
         Ok(())
@@ -147,7 +152,7 @@ impl Messages {
         match kind.as_str() {
             "text" | "input_text" | "output_text" => parse(text, &field("text")).map(Part::Text),
             "refusal" => parse(refusal, &field("refusal")).map(Part::Text),
-            "input_image" if file_id.is_some() => Err(ApiError::invalid(
+            "input_image" if file_id.is_some() => Err(ApiError::against_rule(
                 &field("file_id"),
                 "this server stores no files. Use `image_url`",
             )),

@@ -37,7 +37,7 @@ pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
         let has_effect = |value: &Value| !value.is_null() && !harmless.contains(value);
         if let Some(name) = names.split(' ').find(|&name| fields.get(name).is_some_and(has_effect))
         {
-            return Err(ApiError::invalid(name, reason));
+            return Err(ApiError::against_rule(name, reason));
         }
     }
     Ok(())

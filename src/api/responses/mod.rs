@@ -57,10 +57,13 @@ pub async fn create(
 fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, Value), ApiError> {
     body.retain(|_, value| !value.is_null());
     if body.contains_key("prompt") {
-        return Err(ApiError::invalid("prompt", "this server stores no prompts"));
+        return Err(ApiError::against_rule("prompt", "this server stores no prompts"));
     }
     if body.contains_key("response_format") {
-        return Err(ApiError::invalid("response_format", "this route takes it as `text.format`"));
+        return Err(ApiError::against_rule(
+            "response_format",
+            "this route takes it as `text.format`",
+        ));
     }
     if let Some(Value::Object(pairs)) = body.get_mut("metadata") {
         pairs.retain(|_, value| !value.is_null());
@@ -77,7 +80,7 @@ fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, Value
     body.insert("logprobs".into(), (wants_logprobs || repeated["top_logprobs"] != 0).into());
     let fields = Fields::read(body, "max_output_tokens")?;
     if fields.choices()? > 1 {
-        return Err(ApiError::invalid("n", "a response has one answer"));
+        return Err(ApiError::against_rule("n", "a response has one answer"));
     }
 
     let input = if input.is_string() {
@@ -104,7 +107,7 @@ fn check_metadata(body: &Map<String, Value>) -> Result<(), ApiError> {
     match body.get("metadata") {
         None => Ok(()),
         Some(Value::Object(pairs)) if pairs.len() <= 16 && pairs.iter().all(fits) => Ok(()),
-        _ => Err(ApiError::invalid(
+        _ => Err(ApiError::against_rule(
             "metadata",
             "it takes up to 16 strings of 512 characters, with keys of 64",
         )),
