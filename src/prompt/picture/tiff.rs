@@ -159,7 +159,8 @@ impl ImageDecoder for YCbCr<'_> {
     }
 
     fn read_image_boxed(self: Box<Self>, buffer: &mut [u8]) -> ImageResult<()> {
-        self.read_image(buffer)
+        // The box's own `read_image` would lead back here.
+        (*self).read_image(buffer)
     }
 }
 
