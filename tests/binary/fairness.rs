@@ -53,7 +53,8 @@ const SLACK: f64 = 48e6;
 
 #[test]
 fn a_newcomer_is_answered_while_others_fill_every_seat_or_every_step() {
-    let opera = json!({"decoding": {"opera": {}}, "max_tokens": 900, "temperature": null});
+    let opera =
+        json!({"decoding": {"opera": {}}, "max_tokens": 900, "temperature": null, "pti": null});
     for (hog, copies) in [
         (with(&unending(), json!({"n": 64, "max_tokens": 3000})), 1),
         (with(&CASES["low"].request(), opera), 11),

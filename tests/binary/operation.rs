@@ -70,7 +70,7 @@ fn every_line_of_a_json_log_is_json() {
 fn a_log_line_says_how_a_request_ended_and_quotes_none_of_it() {
     let server = Server::tiny("--log-format json --max-images 1");
     let logged = |fields: Value| {
-        server.ask(&with(&CASES["stored"].request(), fields));
+        server.ask(&with(&CASES["low"].request(), fields));
         let line = server.log_line().unwrap();
         assert!(!line.contains("secret"), "{line}");
         line.parse::<Value>().unwrap()
@@ -89,7 +89,7 @@ fn a_log_line_says_how_a_request_ended_and_quotes_none_of_it() {
         (json!({"pti": "secret"}), "`pti`: it must be true, false or an object"),
         (json!({"pti": {"secret": 1}}), "`pti` is invalid"),
         (json!({"logit_bias": {"secret": 1}}), "`logit_bias` is invalid"),
-        (json!({"response_format": schema}), "the schema cannot be enforced"),
+        (json!({"response_format": schema, "ignore_eos": null}), "the schema cannot be enforced"),
         (json!({"max_tokens": 9999}), "tokens"),
         (user(json!([image("data:image/png;base64,secretAA")])), "an image cannot be read"),
         (user(json!([image(&server.url("/secret"))])), "an image cannot be fetched"),

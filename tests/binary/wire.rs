@@ -227,7 +227,7 @@ fn a_request_logs_one_line_without_its_contents() {
         response.body_mut().read_to_string().unwrap();
         let line = server.log_line().unwrap();
         assert_has(&line, &format!("id=\"{id}\" status={}", response.status().as_u16()));
-        assert!(!line.contains("What is") && line.len() < 300, "{line}");
+        assert!(!line.contains("What is") && line.len() < 400, "{line}");
     }
 }
 

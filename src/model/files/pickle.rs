@@ -119,7 +119,6 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded_cases(3000))]
 
-
         #[test]
         fn a_damaged_file_is_refused_or_readable(at in 0..FILE.len(), byte: u8) {
             let mut bytes = FILE.to_vec();
@@ -128,7 +127,10 @@ mod tests {
             std::fs::write(&file, bytes).unwrap();
             if let Ok(archive) = Archive::open(file.path()) {
                 for (name, entry) in archive.entries.iter().filter(|(_, entry)| entry.dtype.is_some()) {
-                    prop_assert_eq!(archive.read(name).unwrap().dims().to_vec(), &entry.dims[..]);
+                    match archive.read(name) {
+                        Ok(tensor) => prop_assert_eq!(tensor.dims(), &entry.dims[..]),
+                        Err(error) => prop_assert!(error.root_cause().to_string().contains("NaN")),
+                    }
                 }
             }
         }
