@@ -16,7 +16,7 @@ pub enum Finding {
     Helps,
     Harms,
     NoEffect,
-    TooFewPhotos,
+    NoVerdict,
 }
 
 impl From<Finding> for String {
@@ -25,7 +25,7 @@ impl From<Finding> for String {
             Finding::Helps => "helps",
             Finding::Harms => "harms",
             Finding::NoEffect => "no measurable effect",
-            Finding::TooFewPhotos => "no verdict",
+            Finding::NoVerdict => "no verdict",
         }
         .into()
     }
@@ -45,7 +45,7 @@ impl Verdict {
     fn new(arm: &Row, photos: usize, change: Estimate, finding: Finding, reason: String) -> Self {
         let (finding, reason) = match photos {
             ..FEWEST_PHOTOS => (
-                Finding::TooFewPhotos,
+                Finding::NoVerdict,
                 format!("A verdict needs {FEWEST_PHOTOS} photos, and there are {photos}."),
             ),
             _ => (finding, reason),
@@ -85,6 +85,10 @@ impl Verdict {
         let [recall, f1, length, looping] =
             [Chair::RECALL, Chair::F1, Chair::LENGTH, Chair::LOOPING]
                 .map(|score| arm.minus(baseline, score));
+        if recall.value.is_nan() {
+            let reason = "No photo is known to show any object, so recall cannot be compared.";
+            return Self::new(arm, photos, gap, Finding::NoVerdict, reason.into());
+        }
         let (finding, why) = match () {
             _ if looping.low > 0.0 => (Finding::Harms, "More of its captions loop."),
             _ if gap.low > 0.0 => (Finding::Harms, "It invents more."),
