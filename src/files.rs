@@ -43,10 +43,15 @@ pub fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<V
     })
 }
 
+/// In any letter case, since Windows tells none from another.
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
 /// Data sets on Hugging Face's hub come so, with their photos inside.
 fn refuse_parquet(path: &Path) -> Result<()> {
     ensure!(
-        path.extension().is_none_or(|extension| extension != "parquet"),
+        !has_extension(path, "parquet"),
         "{} is a Parquet file. Export its photos to a folder, and its labels or questions as JSON",
         path.display()
     );

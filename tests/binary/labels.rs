@@ -173,6 +173,7 @@ fn a_data_yaml_leads_to_every_split() {
     let names = "names:\n  0: dog\n  1: traffic light\n  2: cat\n";
     ultralytics.write("set/data.yaml", format!("{splits}{names}"));
     assert_read(&ultralytics, "--labels set/data.yaml");
+    assert_read(ultralytics.write("set/A.YML", format!("{splits}{names}")), "--labels set/A.YML");
     assert_read(&ultralytics, "--images set/images --labels set/labels --names set/data.yaml");
 
     let roboflow = yolo("set/{}/images", "set/{}/labels", YOLO);

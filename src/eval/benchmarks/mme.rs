@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{Benchmark, Label, Scores, percent};
 use crate::eval::Item;
-use crate::files::{list, read_lines, read_records};
+use crate::files::{has_extension, list, read_lines, read_records};
 
 pub struct Mme {
     subsets: Vec<String>,
@@ -53,10 +53,7 @@ fn beside_photos(subset: &Path) -> Result<Vec<Question>> {
     let [images, texts] =
         if subset.join("images").is_dir() { ["images", "questions_answers_YN"] } else { ["", ""] };
     let (photos, mut questions) = (list(&subset.join(images))?, Vec::new());
-    for file in list(&subset.join(texts))?
-        .iter()
-        .filter(|path| path.extension().is_some_and(|ending| ending == "txt"))
-    {
+    for file in list(&subset.join(texts))?.iter().filter(|path| has_extension(path, "txt")) {
         let photo = photos.iter().find(|path| {
             path.file_stem() == file.file_stem() && ImageFormat::from_path(path).is_ok()
         });

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use image::ImageFormat;
 
 use super::{Labels, Photo};
-use crate::files::{list, read_lines};
+use crate::files::{has_extension, list, read_lines};
 use dataset::Dataset;
 use lines::{Line, Shape};
 
@@ -83,7 +83,7 @@ fn in_twin_folder(photo: &Path) -> PathBuf {
 }
 
 fn is_yaml(path: &Path) -> bool {
-    path.extension().is_some_and(|own| own == "yaml" || own == "yml")
+    has_extension(path, "yaml") || has_extension(path, "yml")
 }
 
 /// The two folders have the same subfolders, or else each subfolder has `images` and `labels`.
