@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde_json::Map;
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
@@ -65,16 +66,18 @@ enum Check {
 
 pub fn run(args: Args) -> Result<()> {
     let photos = find_photos(&args.paths)?;
+    let can_resume = args.out.is_some();
     let output = Output::open(args.out)?;
-    let Loaded { service, settings, .. } = Loaded::new(&args.model, &args.catalog, &args.engine)?;
+    let loaded = Loaded::new(&args.model, &args.catalog, &args.engine)?;
+    let model_settings = if can_resume { loaded.settings()? } else { Map::new() };
     let action = match args.verify {
         Check::Mark => Some(Action::Mark),
         Check::Rewrite => Some(Action::Rewrite),
         Check::Off => None,
     };
     let captioner = Captioner {
-        service,
-        model_settings: settings,
+        service: loaded.service,
+        model_settings,
         prompt: args.prompt,
         detail: args.detail,
         max_tokens: args.max_tokens.get() as usize,

@@ -185,8 +185,9 @@ impl Args {
     fn start(&self, truth: &Truth) -> Result<(Local, Map<String, Value>)> {
         let mut model = self.model.clone();
         model.gpu_memory_fraction *= SHARE_FOR_WEIGHTS_AND_CACHE;
-        let Loaded { service, model, mut settings } =
-            Loaded::new(&model, &self.catalog, &self.engine)?;
+        let loaded = Loaded::new(&model, &self.catalog, &self.engine)?;
+        let mut settings = loaded.settings()?;
+        let Loaded { service, model, .. } = loaded;
         let asking = Asking {
             detail: self.detail,
             max_tokens: self.max_tokens.get() as usize,

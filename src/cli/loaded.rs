@@ -16,21 +16,28 @@ use crate::service::Service;
 pub struct Loaded {
     pub service: Arc<Service>,
     pub model: Identity,
-    /// What its answers depend on, so that a resumed run can tell that it is the same.
-    pub settings: Map<String, Value>,
+    /// The settings that cost nothing to find.
+    description: Map<String, Value>,
 }
 
 impl Loaded {
     pub fn new(args: &ModelArgs, catalog: &CatalogArgs, engine: &EngineArgs) -> Result<Self> {
         let (model, mut prompter) = args.load()?;
         let identity = model.identity.clone();
-        let mut settings = Map::new();
-        settings.insert("model".into(), args.describe()?);
-        settings.insert("weights".into(), identity.fingerprint.clone().into());
-        settings.insert(MODEL_FILES.into(), digest_of_files(&identity.files)?.into());
-        settings.insert("dtype".into(), model.kernels().precision().name().into());
+        let mut description = Map::new();
+        description.insert("model".into(), args.describe()?);
+        description.insert("weights".into(), identity.fingerprint.clone().into());
+        description.insert("dtype".into(), model.kernels().precision().name().into());
         let catalog = catalog.load(&identity)?;
         let (engine, _) = engine.start(model, &mut prompter, args.gpu_memory_fraction)?;
-        Ok(Self { service: Service::new(prompter, catalog, engine), model: identity, settings })
+        Ok(Self { service: Service::new(prompter, catalog, engine), model: identity, description })
+    }
+
+    /// What its answers depend on, so that a resumed run can tell that it is the same. This reads
+    /// every file of the model again.
+    pub fn settings(&self) -> Result<Map<String, Value>> {
+        let mut settings = self.description.clone();
+        settings.insert(MODEL_FILES.into(), digest_of_files(&self.model.files)?.into());
+        Ok(settings)
     }
 }

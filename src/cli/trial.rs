@@ -162,10 +162,10 @@ impl TrialArgs {
 
     /// Loads the model. With it come the settings that a run records.
     pub fn start(&self, asking: Asking) -> Result<(Local, Map<String, Value>)> {
-        let Loaded { service, model, settings: own } =
-            Loaded::new(&self.model, &self.catalog, &self.engine)?;
+        let loaded = Loaded::new(&self.model, &self.catalog, &self.engine)?;
         let mut settings = settings(asking)?;
-        settings.extend(own);
+        settings.extend(loaded.settings()?);
+        let Loaded { service, model, .. } = loaded;
         if asking.is_model_judged {
             settings.insert("checks".into(), service.catalog().checks.digest().into());
         }
