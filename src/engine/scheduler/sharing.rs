@@ -35,6 +35,12 @@ impl Shares {
         self.0.get(&group.client).copied().unwrap_or(0)
     }
 
+    /// A stalled group, or else the youngest of the largest share. So the oldest always finishes.
+    fn first_to_give_way<T>(&self, running: &[Group<T>]) -> Option<usize> {
+        let rank = |group: &Group<T>| (group.is_stalled, self.of(group), group.admitted);
+        (0..running.len()).max_by_key(|&index| rank(&running[index]))
+    }
+
     /// With a lead of only one, the two would swap places for ever.
     fn gives_way<T>(&self, running: &Group<T>, waiting: &Group<T>) -> bool {
         running.is_stalled || self.of(running) >= self.of(waiting) + 2
@@ -56,7 +62,7 @@ impl<T: 'static> Scheduler<T> {
         let mut has_seat = self.has_seat(&self.waiting[place].group);
         while !has_seat || self.spare_blocks() < self.blocks_needed_by(&self.waiting[place].group) {
             let (shares, next) = (self.shares(), &self.waiting[place].group);
-            match self.first_to_give_way() {
+            match shares.first_to_give_way(&self.running) {
                 Some(index) if shares.gives_way(&self.running[index], next) => self.preempt(index),
                 _ => return self.pass(place),
             }
@@ -89,7 +95,7 @@ impl<T: 'static> Scheduler<T> {
 
     fn next_in_line(&self) -> Option<usize> {
         let shares = self.shares();
-        let richest = self.first_to_give_way().map(|index| &self.running[index]);
+        let richest = shares.first_to_give_way(&self.running).map(|index| &self.running[index]);
         let could_start = |group: &Group<T>| {
             let can_take_seat = richest.is_some_and(|other| shares.gives_way(other, group));
             !group.is_stalled && (self.has_seat(group) || can_take_seat)
@@ -123,11 +129,8 @@ impl<T: 'static> Scheduler<T> {
         self.running.push(group);
     }
 
-    /// A stalled group, or else the youngest of the largest share. So the oldest always finishes.
     pub(super) fn first_to_give_way(&self) -> Option<usize> {
-        let shares = self.shares();
-        let rank = |group: &Group<T>| (group.is_stalled, shares.of(group), group.admitted);
-        (0..self.running.len()).max_by_key(|&index| rank(&self.running[index]))
+        self.shares().first_to_give_way(&self.running)
     }
 
     pub(super) fn preempt(&mut self, index: usize) {
