@@ -1,7 +1,7 @@
 //! Reads COCO's instance and caption files.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -49,6 +49,11 @@ impl Image {
     /// Windows writes backslashes.
     fn path(&self) -> PathBuf {
         self.file_name.replace('\\', "/").into()
+    }
+
+    /// Without its folders.
+    fn name(&self) -> OsString {
+        self.path().file_name().unwrap_or_default().into()
     }
 
     fn size(&self) -> Option<(u32, u32)> {
@@ -116,17 +121,14 @@ impl Labels {
     /// A photo is found by its file's name where the captions list that, and else by its id.
     pub fn add_captions(&mut self, path: &Path) -> Result<()> {
         let File::<Caption> { images, annotations, .. } = read_json(path)?;
-        let ids: HashMap<_, _> = images
-            .iter()
-            .map(|image| (image.path().file_name().map(OsStr::to_owned), &image.id.0))
-            .collect();
+        let ids: HashMap<_, _> = images.iter().map(|image| (image.name(), &image.id.0)).collect();
         let mut texts = HashMap::<String, Vec<String>>::new();
         for Caption { image_id, caption } in annotations {
             texts.entry(image_id.0).or_default().push(caption);
         }
         for photo in &mut self.photos {
-            let id =
-                ids.get(&photo.path.file_name().map(OsStr::to_owned)).copied().unwrap_or(&photo.id);
+            let name = photo.path.file_name().unwrap_or_default();
+            let id = ids.get(name).copied().unwrap_or(&photo.id);
             photo.captions = texts.get(id).cloned().unwrap_or_default();
         }
         ensure!(
@@ -167,12 +169,12 @@ fn class_names(categories: &[Category], objects: &[Instance]) -> Vec<String> {
 /// Exports keep the folders that the photos were once in. So a photo that is not there is looked
 /// for by its name alone, unless two have one name.
 fn locate(images: &[Image], folder: &Path) -> Vec<PathBuf> {
-    let name = |image: &Image| image.path().file_name().unwrap_or_default().to_owned();
-    let names_differ = HashSet::<_>::from_iter(images.iter().map(name)).len() == images.len();
+    let names_differ =
+        HashSet::<_>::from_iter(images.iter().map(Image::name)).len() == images.len();
     let find = |image: &Image| {
         let usual = folder.join(image.path());
         let mut places = vec![folder.join(&image.file_name), usual.clone()];
-        places.extend(names_differ.then(|| folder.join(name(image))));
+        places.extend(names_differ.then(|| folder.join(image.name())));
         places.into_iter().find(|path| path.exists()).unwrap_or(usual)
     };
     let paths = Vec::from_iter(images.iter().map(find));
