@@ -4,12 +4,12 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::process::Command;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::fairness::{long_lived, occupy, unending};
 use crate::harness::{
-    CASES, Server, assert_has, assert_refused, finish, fixture, pti, user, wait_until, with,
+    CASES, Server, assert_has, assert_refused, finish, fixture, image_part, pti, user, wait_until,
+    with,
 };
 use crate::limits::{endless, read_all};
 
@@ -57,8 +57,7 @@ fn every_line_of_a_json_log_is_json() {
     );
     assert!(line["total_ms"].is_u64());
     let panics = std::fs::read(fixture("kinds/tiled-planar.tiff")).unwrap();
-    let url = format!("data:image/tiff;base64,{}", BASE64_STANDARD.encode(panics));
-    server.ask(&user(json!([{"type": "image_url", "image_url": {"url": url}}])));
+    server.ask(&user(json!([image_part(&panics, "low")])));
     assert!(server.log_line().unwrap().parse::<Value>().is_ok());
     let failure = finish(&mut pti("serve --log-format json --port 0 --model ./absent"), 1);
     for line in server.startup_log.lines().chain(failure.lines()) {
