@@ -91,6 +91,13 @@ impl<T: Element> Line<T> {
     }
 }
 
+/// Hides from the compiler that the lines are neighbours. It would otherwise vectorise a loop
+/// across them, with slow gathers, and not along each one.
+#[inline(always)]
+pub fn each_line(lines: &mut [Line<f32>]) -> impl Iterator<Item = &mut [f32; SIDE]> {
+    lines.iter_mut().map(|Line(line)| std::hint::black_box(line))
+}
+
 /// Writes one row of a product's left side, which is laid out as `[depth / SIDE][rows]` lines.
 #[inline(always)]
 pub fn pack_row<T: Element>(left: &mut [Line<T>], rows: usize, row: usize, values: &[f32]) {

@@ -7,11 +7,10 @@ use bytemuck::Zeroable;
 use candle_core::{DType, Result, Tensor, bail};
 use half::{bf16, f16};
 
-use super::int8::Scale;
-use super::layout::{Element, Line, SIDE};
+use super::layout::{Element, Line, SIDE, each_line};
 use super::math;
 use super::memory::{Output, Pages, values};
-use super::multiplier::{Multiplier, Scratch};
+use super::multiplier::{Multiplier, Scale, Scratch};
 use super::paths::{InstructionSet, MOST_ROWS};
 use super::pool::Pool;
 use crate::kernels::{Activation, Affine, Linear, Projection};
@@ -107,8 +106,9 @@ impl<M: Multiplier> PackedLinear<M> {
     fn affine(&self, left: (&[M::Inputs], &[Scale]), panel: usize, sums: &mut [Line<f32>]) {
         let weights = &self.panels[panel * self.depth()..][..self.depth()];
         M::product(self.set, left, (weights, &self.scales[panel]), sums);
-        for Line(sums) in sums {
-            math::add(sums, &self.biases[panel].0);
+        let Line(biases) = self.biases[panel];
+        for sums in each_line(sums) {
+            math::add(sums, &biases);
         }
     }
 
@@ -117,7 +117,7 @@ impl<M: Multiplier> PackedLinear<M> {
     fn project(&self, left: (&[M::Inputs], &[Scale]), panel: usize, sums: &mut [Line<f32>]) {
         if let Epilogue::Activate(activation) = self.epilogue {
             self.affine(left, panel, sums);
-            for Line(sums) in sums {
+            for sums in each_line(sums) {
                 math::activate(sums, activation);
             }
             return;
@@ -125,7 +125,7 @@ impl<M: Multiplier> PackedLinear<M> {
         let gates = &mut [Line::zeroed(); MOST_ROWS][..sums.len()];
         self.affine(left, 2 * panel, gates);
         self.affine(left, 2 * panel + 1, sums);
-        for (Line(sums), Line(gates)) in sums.iter_mut().zip(gates) {
+        for (sums, Line(gates)) in each_line(sums).zip(gates) {
             for lane in 0..SIDE {
                 sums[lane] *= math::silu(gates[lane]);
             }

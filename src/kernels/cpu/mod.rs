@@ -23,20 +23,21 @@ mod tests;
 mod tile;
 mod vector;
 mod windows;
+mod x86;
 
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, WithDType};
-use half::{bf16, f16};
 
 use super::{
     CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Precision, Projection, Recurrence,
     RecurrenceWeights, WindowAttention,
 };
 use linear::PackedLinear;
-use multiplier::{Int8, Multiplier};
-use paths::{Avx2, Avx2Int8, Avx2Vnni, Avx512, Avx512Bf16, Avx512Vnni, InstructionSet, Path};
+use multiplier::Multiplier;
+use paths::{InstructionSet, Path};
 use pool::Pool;
+use x86 as architecture;
 
 /// The kernels that this CPU can run at `precision`, fastest first.
 pub fn available(
@@ -44,19 +45,7 @@ pub fn available(
     threads: usize,
 ) -> Result<impl Iterator<Item = Arc<dyn Kernels>>> {
     let pool = Arc::new(Pool::new(threads)?);
-    let paths = [
-        Tuned::<Avx512Bf16>::detect("avx512-bf16", &pool),
-        Tuned::<Avx512Bf16, Int8<Avx512Vnni>>::detect("avx512-bf16", &pool),
-        Tuned::<Avx512<bf16>>::detect("avx512", &pool),
-        Tuned::<Avx512<f16>>::detect("avx512", &pool),
-        Tuned::<Avx512<f32>>::detect("avx512", &pool),
-        Tuned::<Avx512<bf16>, Int8<Avx512Vnni>>::detect("avx512", &pool),
-        Tuned::<Avx2<bf16>, Int8<Avx2Vnni>>::detect("avx2-vnni", &pool),
-        Tuned::<Avx2<bf16>>::detect("avx2", &pool),
-        Tuned::<Avx2<f16>>::detect("avx2", &pool),
-        Tuned::<Avx2<f32>>::detect("avx2", &pool),
-        Tuned::<Avx2<bf16>, Int8<Avx2Int8>>::detect("avx2", &pool),
-    ];
+    let paths = architecture::candidates(&pool);
     Ok(paths.into_iter().flatten().filter(move |kernels| kernels.precision() == precision))
 }
 

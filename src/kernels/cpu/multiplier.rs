@@ -3,13 +3,21 @@
 use bytemuck::{AnyBitPattern, Zeroable};
 use candle_core::WithDType;
 
-use super::int8::{self, Levels, Scale, Slab};
+use super::int8::Piece;
 use super::layout::{Chunk, Line, SIDE, for_each_part, pack_row};
-use super::paths::{InstructionSet, IntegerPath, Path};
+use super::paths::{InstructionSet, Path};
 use crate::kernels::Precision;
 
 /// Room for one row, which is kept from row to row.
-pub type Scratch = Vec<[f32; int8::DEPTH]>;
+pub type Scratch = Vec<Piece>;
+
+/// What a row's levels stand for, where the whole row has one step.
+#[derive(Clone, Copy, Default)]
+pub struct Scale {
+    pub step: f32,
+    /// Of the levels. It cancels the offset of the weights.
+    pub sum: i32,
+}
 
 pub trait Multiplier: Copy + Send + Sync + 'static {
     const PRECISION: Precision;
@@ -94,69 +102,5 @@ impl<P: Path> Multiplier for P {
         sums: &mut [Line<f32>],
     ) {
         path.multiply(left, right.iter(), sums);
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Int8<I>(I);
-
-impl<I: IntegerPath> Multiplier for Int8<I> {
-    const PRECISION: Precision = Precision::Int8;
-    const DEPTH: usize = int8::DEPTH;
-    type Set = I;
-    type Inputs = Levels;
-    type Weights = Slab;
-
-    #[inline(always)]
-    fn pack_inputs(
-        path: I,
-        left: &mut [Levels],
-        rows: usize,
-        row: usize,
-        values: &[f32],
-        scratch: &mut Scratch,
-    ) -> Scale {
-        int8::quantize(
-            path,
-            values,
-            scratch,
-            #[inline(always)]
-            |step, levels| left[step * rows + row] = levels,
-        )
-    }
-
-    #[inline(always)]
-    fn pack_weights(
-        path: I,
-        panel: &mut [Slab],
-        column: usize,
-        values: &[f32],
-        scratch: &mut Scratch,
-    ) -> f32 {
-        int8::quantize(
-            path,
-            values,
-            scratch,
-            #[inline(always)]
-            |step, levels| panel[step].set_column(column, levels, I::VNNI),
-        )
-        .step
-    }
-
-    #[inline(always)]
-    fn product(
-        path: I,
-        (left, rows): (&[Levels], &[Scale]),
-        (right, Line(columns)): (&[Slab], &Line<f32>),
-        sums: &mut [Line<f32>],
-    ) {
-        path.multiply(left, right, sums);
-        for (Line(sums), row) in sums.iter_mut().zip(rows) {
-            let offset = if I::VNNI { row.sum.wrapping_mul(128) } else { 0 };
-            for lane in 0..SIDE {
-                let levels = (sums[lane].to_bits() as i32).wrapping_sub(offset);
-                sums[lane] = levels as f32 * (row.step * columns[lane]);
-            }
-        }
     }
 }

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::int8;
-use super::paths::{Avx2Int8, InstructionSet};
+use super::architecture::Plainest;
+use super::int8::{DEPTH, Piece};
+use super::paths::InstructionSet;
 use super::pool::Pool;
 use crate::kernels::check::{error, random};
-use crate::kernels::{Activation, Affine, Precision, Projection};
+use crate::kernels::{Activation, Affine, Kernels, Precision, Projection};
 
 #[test]
 fn a_row_does_not_depend_on_its_batch() -> Result<()> {
@@ -26,41 +27,78 @@ fn a_row_does_not_depend_on_its_batch() -> Result<()> {
     Ok(())
 }
 
-/// Where a rotated row is whole levels up to 127 times a power of two, quantising loses nothing.
-/// So this is far stricter than the check's tolerance, and it has the extremes that could saturate.
+/// Rows whose transform is `levels`, which has a multiple of 64 columns.
+fn transforming_to(levels: &Tensor) -> Result<Tensor> {
+    let set = Plainest::detect().expect("it has tuned kernels");
+    let units = Tensor::eye(DEPTH, DType::F32, &Device::Cpu)?.to_vec2::<f32>()?;
+    let columns = Vec::from_iter(units.iter().map(|unit| Piece::transform(set, unit).0.to_vec()));
+    let inverse = Tensor::new(columns, &Device::Cpu)?.t()?;
+    levels.reshape(((), DEPTH))?.matmul(&inverse)?.reshape(levels.shape())
+}
+
+/// Of the product of two matrices that are given by their transforms.
+fn int8_error(kernels: &dyn Kernels, x: &Tensor, weight: &Tensor) -> Result<f32> {
+    let dense = Affine { weight: transforming_to(weight)?, bias: None };
+    let linear = kernels.linear(Projection::Dense(dense, Activation::Identity))?;
+    error(&linear.forward(&transforming_to(x)?, None)?, &x.matmul(&weight.t()?)?)
+}
+
+/// Its rows have sizes that differ by powers of two.
+fn matrix(rows: usize, columns: usize, level: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+    let value = |index: usize| {
+        let row = index / columns;
+        level(row, index % columns) / f32::from(64u16 << (row % 3))
+    };
+    Tensor::from_iter((0..rows * columns).map(value), &Device::Cpu)?.reshape((rows, columns))
+}
+
+/// Every path can hold these values, so this is far stricter than the check's tolerance.
 #[test]
 fn int8_is_exact_on_values_that_it_can_hold() -> Result<()> {
-    let Some(path) = Avx2Int8::detect() else { return Ok(()) };
-    let units = Tensor::eye(64, DType::F32, &Device::Cpu)?.to_vec2::<f32>()?;
-    let rotation = Tensor::new(
-        Vec::from_iter(units.iter().map(|unit| int8::rotate(path, unit).to_vec())),
-        &Device::Cpu,
-    )?;
-    let on_the_grid = |seed, rows: usize, inputs: usize| {
-        let levels = random(seed, &[rows * inputs], 256.0)?.to_vec1::<f32>()?;
-        let value = |(index, level): (usize, f32)| {
-            level.clamp(-127.0, 127.0) / f32::from(64u16 << (index / inputs % 3))
-        };
-        let rotated = Tensor::from_iter(levels.into_iter().enumerate().map(value), &Device::Cpu)?;
-        rotated.reshape(((), 64))?.matmul(&rotation.t()?)?.reshape((rows, inputs))
+    let weight_level = |row: usize, column: usize| match column == row % DEPTH {
+        true => [127.0, -127.0][row % 2],
+        false => ((row * 31 + column * column) % 41) as f32 - 20.0,
+    };
+    let input_level = |row: usize, column: usize| match (column + 5 * row + column / DEPTH) % 13 {
+        0 => [64.0, -64.0][(row + column / 7) % 2],
+        _ => 0.0,
     };
     for kernels in super::available(Precision::Int8, 3)? {
         for (inputs, outputs) in [(64, 1), (128, 32), (448, 45)] {
-            let weight = on_the_grid(1, outputs, inputs)?;
-            let linear = kernels.linear(Projection::Dense(
-                Affine { weight: weight.clone(), bias: None },
-                Activation::Identity,
-            ))?;
+            let weight = matrix(outputs, inputs, weight_level)?;
             for rows in 1..=25 {
-                let x = on_the_grid(2, rows, inputs)?;
-                let error = error(&linear.forward(&x, None)?, &x.matmul(&weight.t()?)?)?;
-                assert!(
-                    error < 1e-5,
-                    "{}: {error} for {rows} x {inputs} x {outputs}",
-                    kernels.name()
-                );
+                let error = int8_error(&*kernels, &matrix(rows, inputs, input_level)?, &weight)?;
+                let name = kernels.name();
+                assert!(error < 1e-5, "{name}: {error} for {rows} x {inputs} x {outputs}");
             }
         }
+    }
+    Ok(())
+}
+
+/// A sum is largest where both sides point the same way. One that wrapped would be off by about 1.
+#[test]
+fn int8_sums_never_overflow() -> Result<()> {
+    // Row `n` has `n + 1` equal values in each piece.
+    let rows = matrix(DEPTH, 3 * DEPTH, |row, column| f32::from(column % DEPTH <= row))?;
+    for kernels in super::available(Precision::Int8, 3)? {
+        for (input_sign, weight_sign) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
+            let error = int8_error(&*kernels, &(&rows * input_sign)?, &(&rows * weight_sign)?)?;
+            assert!(error < 0.04, "{}: {error}", kernels.name());
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn int8_keeps_a_nan_in_its_own_row() -> Result<()> {
+    let x = matrix(2, 128, |row, column| if (row, column) == (0, 70) { f32::NAN } else { 1.0 })?;
+    for kernels in super::available(Precision::Int8, 3)? {
+        let dense = Affine { weight: random(1, &[3, 128], 1.0)?, bias: None };
+        let y =
+            kernels.linear(Projection::Dense(dense, Activation::Identity))?.forward(&x, None)?;
+        let y = y.to_vec2::<f32>()?;
+        assert!(y[0].iter().all(|y| y.is_nan()) && y[1].iter().all(|y| y.is_finite()), "{y:?}");
     }
     Ok(())
 }

@@ -1,11 +1,9 @@
 //! The register tile: the one loop that multiplies, for every instruction set and number type.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
 use candle_core::DType;
 
-use super::int8::{Levels, Slab};
 use super::layout::{Chunk, Element, Line, SIDE};
 use super::vector::Vector;
 
@@ -13,71 +11,69 @@ use super::vector::Vector;
 /// prefetcher stops at each page.
 const PREFETCH_BYTES: usize = 4096;
 
+const CACHE_LINE_BYTES: usize = 64;
+
 /// The pieces of [`SIDE`] columns of a right side, in order of depth.
 pub trait Panel<'a, T: 'a>: Iterator<Item = &'a T> + Clone {}
 
 impl<'a, T: 'a, I: Iterator<Item = &'a T> + Clone> Panel<'a, T> for I {}
 
-/// How a number type is read and multiplied. The left side is read a 32-bit word at a time.
-/// The right side is in steps, and each step has one group for each of [`SIDE`] columns.
-pub trait Operands {
+/// How a number type is read and multiplied in registers of type `V`, whose instructions every
+/// method needs. A piece of the left side is read a 32-bit word at a time. A piece of the right
+/// side is in steps, and each step has one group for each of [`SIDE`] columns.
+pub trait Operands<V: Vector> {
     type Left;
     type Right: 'static;
     const GROUP_BYTES: usize = 4;
     /// The words of the left side that one group meets.
-    const HALVES: usize = 1;
+    const PASSES: usize = 1;
+    /// Whether a register has room for the sum of only one piece. If so, each piece begins at
+    /// [`Operands::start`], and is added to a total in memory by [`Operands::drain`].
+    const DRAINS: bool = false;
 
     /// # Safety
-    /// `groups` has one for each lane, and is aligned to their total size.
+    /// `groups` has one for each word, and is aligned to their total size.
     #[inline(always)]
-    unsafe fn load<V: Vector>(groups: *const u8, _half: usize) -> V {
+    unsafe fn load(groups: *const u8, _pass: usize) -> V {
         // SAFETY: passed on to the caller.
         unsafe { groups.cast::<V>().read() }
     }
 
-    /// # Safety
-    /// The CPU must have the instruction.
-    unsafe fn dot<V: Vector>(sum: V, left: V, right: V) -> V;
+    unsafe fn dot(sum: V, left: V, right: V) -> V;
+
+    unsafe fn start(_: &Self::Left) -> V {
+        unreachable!("these operands do not drain")
+    }
+
+    unsafe fn drain(_total: V, _sum: V, _: &Self::Left) -> V {
+        unreachable!("these operands do not drain")
+    }
 }
 
 pub struct Floats<L, R>(PhantomData<(L, R)>);
 
-impl<L: Element, R: Element> Operands for Floats<L, R> {
+impl<V: Vector, L: Element, R: Element> Operands<V> for Floats<L, R> {
     type Left = Line<L>;
     type Right = Chunk<R>;
     const GROUP_BYTES: usize = R::GROUP * size_of::<R>();
-    const HALVES: usize = R::GROUP / L::GROUP;
+    const PASSES: usize = R::GROUP / L::GROUP;
 
     #[inline(always)]
-    unsafe fn load<V: Vector>(groups: *const u8, half: usize) -> V {
+    unsafe fn load(groups: *const u8, pass: usize) -> V {
         // SAFETY: passed on to the caller.
         unsafe {
             match R::DTYPE {
                 DType::F16 => V::load_f16(groups.cast()),
-                _ if Self::HALVES == 2 => groups.cast::<V>().read().widen(half == 1),
+                _ if R::GROUP > L::GROUP => groups.cast::<V>().read().widen(pass == 1),
                 _ => groups.cast::<V>().read(),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn dot<V: Vector>(sum: V, left: V, right: V) -> V {
+    unsafe fn dot(sum: V, left: V, right: V) -> V {
         // SAFETY: passed on to the caller.
-        unsafe { if L::GROUP == 1 { sum.mul_add(left, right) } else { sum.dot_pairs(left, right) } }
-    }
-}
-
-/// Their sums are the bits of integers.
-pub struct Integers<const VNNI: bool>;
-
-impl<const VNNI: bool> Operands for Integers<VNNI> {
-    type Left = Levels;
-    type Right = Slab;
-
-    #[inline(always)]
-    unsafe fn dot<V: Vector>(sum: V, left: V, right: V) -> V {
-        // SAFETY: passed on to the caller.
-        unsafe { sum.dot_quads::<VNNI>(left, right) }
+        unsafe { if L::GROUP == 1 { sum.mul_add(left, right) } else { sum.dot_bf16(left, right) } }
     }
 }
 
@@ -87,57 +83,109 @@ impl<const VNNI: bool> Operands for Integers<VNNI> {
 /// depend on the rows that share its batch.
 ///
 /// # Safety
-/// The CPU must have `V`'s instruction set, and that of `O::dot`.
+/// The CPU must have the instructions of `V` and `O`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges keep the sums in registers")]
-pub unsafe fn multiply<'a, V: Vector, O: Operands, const ROWS: usize, const WIDTH: usize>(
+pub unsafe fn multiply<'a, V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: usize>(
     left: &[O::Left],
     right: impl Panel<'a, O::Right>,
     sums: &mut [Line<f32>],
 ) {
-    let steps = const {
-        let steps = size_of::<O::Right>() / (SIDE * O::GROUP_BYTES);
-        assert!(SIDE.is_multiple_of(WIDTH * V::LANES) && align_of::<O::Right>() >= size_of::<V>());
-        assert!(steps * O::HALVES * 4 == size_of::<O::Left>());
-        steps
-    };
-    for first in (0..SIDE).step_by(WIDTH * V::LANES) {
-        // SAFETY: the caller has the instructions, and the assertions above bound and align every
-        // access. A prefetch may name any address.
+    const { assert!(SIDE.is_multiple_of(WIDTH * V::WORDS)) };
+    let sums = &mut sums[..ROWS];
+    for first in (0..SIDE).step_by(WIDTH * V::WORDS) {
+        // SAFETY: the caller has the instructions. A line holds `WIDTH` aligned registers from
+        // `first` on.
         unsafe {
             let mut tile = [[V::splat(0.0); WIDTH]; ROWS];
+            if O::DRAINS {
+                for row in 0..ROWS {
+                    *registers(&mut sums[row], first) = tile[row];
+                }
+            }
             for (lines, piece) in left.as_chunks::<ROWS>().0.iter().zip(right.clone()) {
-                // Taking the halves apart lets AVX2 drop each register once it is widened.
-                for half in 0..O::HALVES {
-                    for step in 0..steps {
-                        let groups = std::ptr::from_ref(piece)
-                            .cast::<u8>()
-                            .add((step * SIDE + first) * O::GROUP_BYTES);
-                        for byte in
-                            (0..WIDTH * V::LANES * O::GROUP_BYTES).step_by(64).filter(|_| half == 0)
-                        {
-                            _mm_prefetch::<_MM_HINT_T0>(
-                                groups.wrapping_add(PREFETCH_BYTES + byte).cast(),
-                            );
-                        }
-                        let mut b = [V::splat(0.0); WIDTH];
+                if O::DRAINS {
+                    for row in 0..ROWS {
+                        tile[row] = [O::start(&lines[row]); WIDTH];
+                    }
+                }
+                add_piece::<V, O, ROWS, WIDTH>(&mut tile, lines, piece, first);
+                if O::DRAINS {
+                    for row in 0..ROWS {
+                        let totals = registers::<V, WIDTH>(&mut sums[row], first);
                         for column in 0..WIDTH {
-                            b[column] =
-                                O::load(groups.add(column * V::LANES * O::GROUP_BYTES), half);
-                        }
-                        for row in 0..ROWS {
-                            let words = std::ptr::from_ref(&lines[row]).cast::<f32>();
-                            let a = V::splat(words.add(step * O::HALVES + half).read());
-                            for column in 0..WIDTH {
-                                tile[row][column] = O::dot(tile[row][column], a, b[column]);
-                            }
+                            // Volatile, or the compiler would try to keep the totals in registers.
+                            let total = &raw mut totals[column];
+                            let sum = tile[row][column];
+                            total.write_volatile(O::drain(total.read_volatile(), sum, &lines[row]));
                         }
                     }
                 }
             }
-            for row in 0..ROWS {
-                sums[row].0.as_mut_ptr().add(first).cast::<[V; WIDTH]>().write(tile[row]);
+            if !O::DRAINS {
+                for row in 0..ROWS {
+                    *registers(&mut sums[row], first) = tile[row];
+                }
             }
         }
     }
+}
+
+/// Adds the products of one piece of each side, for the columns from `first` on.
+///
+/// # Safety
+/// As [`multiply`]. The piece has those columns.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant ranges keep the sums in registers")]
+unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: usize>(
+    tile: &mut [[V; WIDTH]; ROWS],
+    lines: &[O::Left; ROWS],
+    piece: &O::Right,
+    first: usize,
+) {
+    let steps = const {
+        let steps = size_of::<O::Right>() / (SIDE * O::GROUP_BYTES);
+        assert!(align_of::<O::Right>() >= size_of::<V>() && align_of::<O::Left>() >= 4);
+        assert!(steps * O::PASSES * 4 <= size_of::<O::Left>());
+        steps
+    };
+    let register_bytes = V::WORDS * O::GROUP_BYTES;
+    // Taking the passes apart lets AVX2 drop each register once it is widened.
+    for pass in 0..O::PASSES {
+        for step in 0..steps {
+            // SAFETY: the caller has the instructions, and the assertions above bound and align
+            // every access.
+            unsafe {
+                let offset = (step * SIDE + first) * O::GROUP_BYTES;
+                let groups = std::ptr::from_ref(piece).cast::<u8>().add(offset);
+                if pass == 0 {
+                    for byte in (0..WIDTH * register_bytes).step_by(CACHE_LINE_BYTES) {
+                        V::prefetch(groups.wrapping_add(PREFETCH_BYTES + byte));
+                    }
+                }
+                let mut right = [V::splat(0.0); WIDTH];
+                for column in 0..WIDTH {
+                    right[column] = O::load(groups.add(column * register_bytes), pass);
+                }
+                for row in 0..ROWS {
+                    let words = std::ptr::from_ref(&lines[row]).cast::<f32>();
+                    let left = V::splat(words.add(step * O::PASSES + pass).read());
+                    for column in 0..WIDTH {
+                        tile[row][column] = O::dot(tile[row][column], left, right[column]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `first` is a multiple of a register's words, and the line has `WIDTH` registers from there.
+#[inline(always)]
+unsafe fn registers<V: Vector, const WIDTH: usize>(
+    line: &mut Line<f32>,
+    first: usize,
+) -> &mut [V; WIDTH] {
+    // SAFETY: a line is aligned for any register, and any bits make one.
+    unsafe { &mut *line.0.as_mut_ptr().add(first).cast() }
 }

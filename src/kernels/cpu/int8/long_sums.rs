@@ -1,0 +1,97 @@
+//! Products on a CPU that adds products of bytes straight into 32 bits.
+//!
+//! A row of activations, and an output's weights, each have one step. So the tile adds up the
+//! whole depth in integers.
+
+use super::super::layout::{Line, SIDE, each_line};
+use super::super::multiplier::{Multiplier, Scale, Scratch};
+use super::super::paths::IntegerPath;
+use super::super::tile::Operands;
+use super::super::vector::Vector;
+use super::{DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row};
+use crate::kernels::Precision;
+
+/// Their sums are the bits of integers.
+pub struct Quads;
+
+impl<V: Vector> Operands<V> for Quads {
+    type Left = Levels;
+    type Right = Slab;
+
+    #[inline(always)]
+    unsafe fn dot(sum: V, left: V, right: V) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { sum.dot_quads(left, right) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct LongSums<I>(I);
+
+impl<I: IntegerPath<Quads>> Multiplier for LongSums<I> {
+    const PRECISION: Precision = Precision::Int8;
+    const DEPTH: usize = DEPTH;
+    type Set = I;
+    type Inputs = Levels;
+    type Weights = Slab;
+
+    #[inline(always)]
+    fn pack_inputs(
+        path: I,
+        left: &mut [Levels],
+        rows: usize,
+        row: usize,
+        values: &[f32],
+        pieces: &mut Scratch,
+    ) -> Scale {
+        transform_row(path, values, pieces);
+        let step = step_of(path, pieces);
+        let mut sum = 0i32;
+        for (index, piece) in pieces.iter().enumerate() {
+            let (levels, [first, second]) = piece.levels(path, step);
+            left[index * rows + row] = levels;
+            sum = sum.wrapping_add((first + second) as i32);
+        }
+        Scale { step, sum }
+    }
+
+    #[inline(always)]
+    fn pack_weights(
+        path: I,
+        panel: &mut [Slab],
+        column: usize,
+        values: &[f32],
+        pieces: &mut Scratch,
+    ) -> f32 {
+        transform_row(path, values, pieces);
+        let step = step_of(path, pieces);
+        set_column(path, panel, column, pieces, step);
+        step
+    }
+
+    #[inline(always)]
+    fn product(
+        path: I,
+        (left, rows): (&[Levels], &[Scale]),
+        (right, &Line(steps)): (&[Slab], &Line<f32>),
+        sums: &mut [Line<f32>],
+    ) {
+        path.multiply(left, right, sums);
+        for (sums, row) in each_line(sums).zip(rows) {
+            let offset = row.sum.wrapping_mul(WEIGHT_OFFSET.into());
+            for column in 0..SIDE {
+                let levels = (sums[column].to_bits() as i32).wrapping_sub(offset);
+                sums[column] = levels as f32 * (row.step * steps[column]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn step_of(path: impl IntegerPath<Quads>, pieces: &[Piece]) -> f32 {
+    let mut largest = 0.0;
+    for piece in pieces {
+        largest = larger(largest, piece.largest(path));
+    }
+    largest / 127.0
+}

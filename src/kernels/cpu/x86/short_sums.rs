@@ -1,0 +1,147 @@
+//! Products of bytes on a CPU with no VNNI, at two instructions each.
+//!
+//! `vpmaddubsw` gives 16-bit results, and widening each one would double the work. So a piece of
+//! 64 values is added up in 16 bits. Each half of a word takes two bytes of every four, which is
+//! 32 products. Two limits make sure that no sum is wrong:
+//!
+//! - An input's level is within ±64, so one instruction's two products cannot saturate.
+//! - The 32 levels that meet in a half are, as vectors, of limited length on both sides. Their dot
+//!   product is at most the product of those lengths, which fits 16 bits.
+//!
+//! To make up for the coarser levels, each piece of the inputs has a step of its own.
+
+use bytemuck::AnyBitPattern;
+
+use super::super::int8::{
+    DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row,
+};
+use super::super::layout::{Line, SIDE, each_line};
+use super::super::multiplier::{Multiplier, Scale, Scratch};
+use super::super::paths::{InstructionSet, IntegerPath};
+use super::super::tile::Operands;
+use super::vector::Halves;
+use crate::kernels::Precision;
+
+/// What one side's levels stay within.
+struct Limits {
+    level: f32,
+    length: f32,
+}
+
+const INPUTS: Limits = Limits { level: 64.0, length: 150.0 };
+const WEIGHTS: Limits = Limits { level: 127.0, length: 218.0 };
+const _: () = assert!(INPUTS.length * WEIGHTS.length <= i16::MAX as f32);
+
+impl Limits {
+    /// The finest step that keeps a piece within them.
+    #[inline(always)]
+    fn step(&self, set: impl InstructionSet, piece: &Piece) -> f32 {
+        // Rounding 32 values makes their vector longer by at most half the root of 32.
+        const ROUNDING: f32 = 2.83;
+        // Values this small have squares that f32 cannot hold.
+        const FINEST: f32 = 1e-18;
+        let [first, second] = piece.squares(set);
+        let for_length = first.max(second).sqrt() * (self.length - ROUNDING).recip();
+        let for_level = piece.largest(set) * self.level.recip();
+        larger(for_level, for_length.max(FINEST))
+    }
+}
+
+/// One piece of a row of inputs.
+#[derive(Clone, Copy, AnyBitPattern)]
+#[repr(C)]
+pub struct ScaledLevels {
+    levels: Levels,
+    /// What each half's sum begins at, to cancel the weights' offset. The sum may wrap around on
+    /// its way, and still ends right.
+    starts: [i16; 2],
+    step: f32,
+}
+
+pub struct Pairs;
+
+impl<V: Halves> Operands<V> for Pairs {
+    type Left = ScaledLevels;
+    type Right = Slab;
+    const DRAINS: bool = true;
+
+    #[inline(always)]
+    unsafe fn dot(sum: V, left: V, right: V) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { sum.dot_halves(left, right) }
+    }
+
+    #[inline(always)]
+    unsafe fn start(left: &ScaledLevels) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::splat(bytemuck::cast(left.starts)) }
+    }
+
+    #[inline(always)]
+    unsafe fn drain(total: V, sum: V, left: &ScaledLevels) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { total.mul_add(sum.join_halves(), V::splat(left.step)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct ShortSums<I>(I);
+
+impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
+    const PRECISION: Precision = Precision::Int8;
+    const DEPTH: usize = DEPTH;
+    type Set = I;
+    type Inputs = ScaledLevels;
+    type Weights = Slab;
+
+    #[inline(always)]
+    fn pack_inputs(
+        path: I,
+        left: &mut [ScaledLevels],
+        rows: usize,
+        row: usize,
+        values: &[f32],
+        pieces: &mut Scratch,
+    ) -> Scale {
+        transform_row(path, values, pieces);
+        for (index, piece) in pieces.iter().enumerate() {
+            let step = INPUTS.step(path, piece);
+            let (levels, sums) = piece.levels(path, step);
+            let starts = sums.map(|sum| (sum * -f32::from(WEIGHT_OFFSET)) as i32 as i16);
+            left[index * rows + row] = ScaledLevels { levels, starts, step };
+        }
+        Scale::default()
+    }
+
+    #[inline(always)]
+    fn pack_weights(
+        path: I,
+        panel: &mut [Slab],
+        column: usize,
+        values: &[f32],
+        pieces: &mut Scratch,
+    ) -> f32 {
+        transform_row(path, values, pieces);
+        let mut step = 0.0;
+        for piece in pieces.iter() {
+            step = larger(step, WEIGHTS.step(path, piece));
+        }
+        set_column(path, panel, column, pieces, step);
+        step
+    }
+
+    #[inline(always)]
+    fn product(
+        path: I,
+        (left, _): (&[ScaledLevels], &[Scale]),
+        (right, &Line(steps)): (&[Slab], &Line<f32>),
+        sums: &mut [Line<f32>],
+    ) {
+        path.multiply(left, right, sums);
+        for sums in each_line(sums) {
+            for column in 0..SIDE {
+                sums[column] *= steps[column];
+            }
+        }
+    }
+}
