@@ -8,7 +8,7 @@ use super::error::ApiError;
 use super::request::{Asked, Constraints, Fields, Input, known_token};
 use super::{App, models, unix_time};
 use crate::decoding::Spec;
-use crate::prompt::{CallStyle, Content, ImageFile, PromptError, RawPrompt, Vocabulary};
+use crate::prompt::{CallStyle, ImageFile, PromptError, RawPrompt, Vocabulary};
 use crate::service::{Answer, Catalog, Conversation, Defaults, Options, Refusal, Service};
 use crate::steering::Shift;
 
@@ -78,7 +78,7 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
             answer_start = fields.continues()?.then(|| messages.take_answer_start()).transpose()?;
             has_images = !messages.images.is_empty();
             messages.apply(&defaults);
-            messages.show(Content::Variables(fields.take_template_variables()));
+            messages.set_variables(fields.take_template_variables());
             let shown = constraints
                 .iter()
                 .flat_map(|own| own.shown(style, fields.show_schema == Some(true)));
@@ -95,9 +95,13 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
     if let (CallStyle::Tagged { opener, .. }, true) = (style, tools.are_forbidden()) {
         sampling.rule_out([opener].into());
     }
+    let shift = match constraints.as_ref().is_some_and(Constraints::forbid_free_text) {
+        true => fields.shift_within_format(alias, &catalog.library)?,
+        false => fields.shift(alias, &catalog.library)?,
+    };
     let options = Options {
         choices: fields.choices()?,
-        shift: fields.shift(alias, &catalog.library)?,
+        shift,
         beams: fields.beams(decoding.as_ref().and_then(Spec::beams))?,
         grammar: None,
         verify: fields.verify(alias, &catalog.checks)?,

@@ -39,7 +39,7 @@ pub const TUNE: &str = "Examples:
   pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks";
 
 pub const DIRECTIONS: &str = "Examples:
-  pti directions show smolvlm-500m
+  pti directions show smolvlm-500m-fitted
   pti directions random mine.safetensors";
 
 pub const BENCH: &str = "Examples:

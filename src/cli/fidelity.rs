@@ -13,6 +13,10 @@ use crate::steering::{Library, Strengths};
 
 const AT_ONCE: usize = 16;
 
+/// For directions that store no strengths.
+const MILD: Strengths =
+    Strengths { image_key: 0.1, image_value: 0.3, text_key: 0.1, text_value: 0.3 };
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The photos to describe
@@ -31,9 +35,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     directions: Option<PathBuf>,
 
-    /// The strengths of the steered captions
-    #[arg(long, value_name = "JSON", default_value = r#"{"key": 0.1, "value": 0.3}"#)]
-    strengths: Strengths,
+    /// The strengths of the steered captions [default: the stored ones, or if those are zero, key 0.1 and value 0.3]
+    #[arg(long, value_name = "JSON")]
+    strengths: Option<Strengths>,
 
     #[command(flatten)]
     model: ModelArgs,
@@ -42,7 +46,10 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let ((model, prompter), (reference, _)) = (args.model.load()?, args.model.in_f32().load()?);
     let shift = Library::load(args.directions.as_slice(), &model.identity)?.default_shift();
-    let shift = shift.map(|shift| shift.at(args.strengths));
+    let shift = shift.map(|shift| {
+        let stored = Some(shift.strengths).filter(|&stored| stored != Strengths::default());
+        shift.at(args.strengths.or(stored).unwrap_or(MILD))
+    });
     let prompt = |path: &PathBuf| {
         let picture = Picture::Pixels(decode_picture(&std::fs::read(path)?)?);
         anyhow::Ok(prompter.prepare(&[Message::about(picture, args.detail, Message::DESCRIBE)])?)

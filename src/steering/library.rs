@@ -17,7 +17,7 @@ macro_rules! built_in {
 
 /// A model's first file is its default.
 const BUILT_IN: [(&str, &[u8]); 3] =
-    built_in!("smolvlm-500m", "smolvlm-500m-fitted", "smolvlm-256m");
+    built_in!("smolvlm-500m-fitted", "smolvlm-500m", "smolvlm-256m");
 
 /// Reads a file, or the built-in one that has this name.
 pub fn open(path: &Path) -> Result<Directions> {

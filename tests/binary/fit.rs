@@ -4,6 +4,7 @@ use serde_json::json;
 
 use crate::harness::{CASES, Server, assert_has, fixture, pti, tensor, tokens_of, with};
 use crate::scoring::Desk;
+use crate::tools::function;
 
 const FIT: &str = "fit --model tiny --dtype f32 --max-tokens 70";
 
@@ -75,4 +76,26 @@ fn copies_and_damaged_photos_do_not_count_toward_the_fewest() {
     let printed = desk.run(&format!("{FIT} --images photos --out mine.safetensors"), 1);
     assert_has(&printed, "leaving out photos/cut.png");
     assert_has(&printed, "20 photos to learn from and 20 to confirm on, and has 39 different ones");
+}
+
+#[test]
+fn fitted_directions_shift_a_formatted_answer_only_if_it_asks() {
+    let is_shifted = |server: &Server, fields| {
+        !server.chat(&with(&CASES["low"].request(), fields))["pti"].is_null()
+    };
+    let serve = |file: &str| {
+        let command =
+            format!("serve --model tiny --port 0 --directions formats/{file}.safetensors");
+        Server::start(&mut pti(&command)).unwrap()
+    };
+    let [extracted, fitted] = ["directions-1", "directions-2"].map(serve);
+    let choice = json!({"pti": null, "guided_choice": ["no"]});
+    let call =
+        json!({"pti": null, "tools": [function("wait", json!({}))], "tool_choice": "required"});
+    assert!(is_shifted(&fitted, json!({"pti": null})));
+    for format in [choice, call] {
+        assert!(is_shifted(&extracted, format.clone()));
+        assert!(is_shifted(&fitted, with(&format, json!({"pti": true}))));
+        assert!(!is_shifted(&fitted, format));
+    }
 }

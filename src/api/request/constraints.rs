@@ -30,6 +30,11 @@ impl Constraints {
         })
     }
 
+    /// Whether the answer can be nothing but a format or calls.
+    pub fn forbid_free_text(&self) -> bool {
+        self.must_call || self.format.is_some()
+    }
+
     /// What the model is to read of them.
     pub fn shown(&self, style: CallStyle, show_schema: bool) -> Vec<Content> {
         let mut tools = self.tools.clone();

@@ -128,7 +128,7 @@ impl Fields {
         Ok(continues)
     }
 
-    /// They are taken, so that a request that waits does not hold them.
+    /// They are taken, so that they are dropped with the messages once the prompt is made.
     pub fn take_template_variables(&mut self) -> Map<String, Value> {
         let mut variables = self.chat_template_kwargs.take().unwrap_or_default();
         if let Some(effort) = self.reasoning_effort.take() {
@@ -213,6 +213,18 @@ impl Fields {
             _ => return Err(ApiError::against_rule("pti", "it must be true, false or an object")),
         };
         library.shift(alias, &settings).map(Some).map_err(|error| ApiError::invalid("pti", error))
+    }
+
+    /// As `shift`, for an answer that must keep to a format. Fitted directions are learned on free
+    /// text, and harmed the reading of forms, so they apply here only if they are asked for.
+    pub fn shift_within_format(
+        &self,
+        alias: Option<&str>,
+        library: &Library,
+    ) -> Result<Option<Shift>, ApiError> {
+        let is_asked_for = !self.pti.is_null() || alias.is_some();
+        let shift = self.shift(alias, library)?;
+        Ok(shift.filter(|shift| is_asked_for || !shift.directions.is_weighted))
     }
 
     pub fn sampling(
