@@ -1,5 +1,7 @@
 //! Tool calls in Qwen3.5's notation.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::families::serve;
@@ -46,11 +48,31 @@ fn each_argument_comes_out_in_json_of_its_own_type() {
         assert!(call["count"] == 3 || call["count"] == 4, "{call}");
         assert_eq!(call["code"].as_str().unwrap().len(), 1);
     }
-    let seen = |name: &str| {
-        std::collections::BTreeSet::from_iter(all.iter().map(|call| call[name].to_string()))
-    };
+    let seen = |name: &str| BTreeSet::from_iter(all.iter().map(|call| call[name].to_string()));
     assert_eq!(Vec::from_iter(seen("loud")), ["null", "true"]);
     assert_eq!(Vec::from_iter(seen("size")), [r#""\"7""#, r#""size10""#, r#""size100""#]);
+}
+
+#[test]
+fn values_are_spelled_as_the_template_spells_them() {
+    let server = serve("qwen3.5", "");
+    let properties = json!({
+        "loud": {"type": "boolean", "deprecated": true},
+        "pet": {"anyOf": [{"$ref": "#/$defs/Pet"}, {"type": "null"}], "x-order": 2},
+        "unused": {"not": {}},
+    });
+    let mut tool = function("order", properties);
+    let schema = &mut tool["function"]["parameters"];
+    schema["required"].as_array_mut().unwrap().pop();
+    schema["$defs"] = json!({"Pet": {"enum": ["7"], "format": "name"}});
+    schema["additionalProperties"] = true.into();
+    // With quotes ruled out, a string could not be written in JSON.
+    let bias = json!({token_id(&server, "\""): -100});
+    let all = arguments(&server, &with(&requiring(&tool), json!({"logit_bias": bias})));
+    let seen = |name: &str| BTreeSet::from_iter(all.iter().map(|call| call[name].to_string()));
+    assert_eq!(Vec::from_iter(seen("loud")), ["false", "true"]);
+    assert_eq!(Vec::from_iter(seen("pet")), [r#""7""#, "null"]);
+    assert!(all.iter().all(|call| call.get("unused").is_none()));
 }
 
 #[test]

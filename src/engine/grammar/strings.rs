@@ -16,6 +16,10 @@ pub fn pattern_fault(keywords: &Keywords) -> Option<String> {
     Some(fault.kind().to_string())
 }
 
+pub fn is_enforced_format(format: &str) -> bool {
+    ENFORCED_FORMATS.contains(&format) || matches!(uuid_version(format), Some(1..=8))
+}
+
 pub fn restate_format(keywords: &mut Keywords) {
     let Some(format) = keywords.get("format").and_then(Value::as_str) else { return };
     if ENFORCED_FORMATS.contains(&format) {

@@ -8,19 +8,35 @@
 //! </function>
 //! ```
 //!
-//! A value with any other rule is in JSON. If the schema has rules across its properties, all the
-//! arguments are one line of JSON, in place of the parameters.
+//! A value with any other rule is in JSON. If the schema has rules across its properties, or is
+//! very large, all the arguments are one line of JSON, in place of the parameters.
 
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
 use super::schema::Keywords;
+use super::strings;
 
 /// Each may need a grammar of its own.
 const MOST_PARAMETERS: usize = 64;
 
-const ANNOTATIONS: [&str; 5] = ["title", "description", "default", "examples", "$schema"];
+/// Each of those grammars that has a reference gets a copy of the schema's definitions.
+const MOST_COPIED_BYTES: usize = 128 << 10;
+
+const ANNOTATIONS: [&str; 11] = [
+    "title",
+    "description",
+    "default",
+    "examples",
+    "example",
+    "deprecated",
+    "readOnly",
+    "writeOnly",
+    "$schema",
+    "$id",
+    "$comment",
+];
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// The rule for any string, up to the end of its element. An empty one need not have a line.
@@ -34,6 +50,7 @@ pub struct Signatures(HashMap<[String; 2], Unquoted>);
 enum Unquoted {
     Text,
     TextOrNull,
+    Boolean,
 }
 
 impl Signatures {
@@ -45,6 +62,7 @@ impl Signatures {
             (None, _) => value.into(),
             // Python's spelling is the one in the model's template.
             (Some(Unquoted::TextOrNull), "null" | "None") => "null".into(),
+            (Some(Unquoted::Boolean), _) => value.to_lowercase(),
             (Some(_), _) => json!(value).to_string(),
         }
     }
@@ -64,6 +82,10 @@ impl Signatures {
         let required = schema.get("required").and_then(Value::as_array);
         let mut parameters = Vec::new();
         for (name, property) in properties {
+            let is_required = required.is_some_and(|names| names.contains(&json!(name)));
+            if !is_required && admits_nothing(property) {
+                continue;
+            }
             let value = match unquoted(property, &schema) {
                 Some((kind, rule)) => {
                     self.0.insert([tool.into(), name.clone()], kind);
@@ -74,7 +96,6 @@ impl Signatures {
                     format!("{grammar} {}", json!(Self::AFTER_VALUE))
                 }
             };
-            let is_required = required.is_some_and(|names| names.contains(&json!(name)));
             let repeat = if is_required { "" } else { "?" };
             let head = json!(format!("<parameter={name}>\n"));
             parameters.push(format!("({head} {value}){repeat}"));
@@ -87,50 +108,83 @@ impl Signatures {
 fn separate_properties(schema: &Keywords) -> Option<Vec<(&String, &Keywords)>> {
     let known = ["type", "properties", "required", "additionalProperties"];
     let is_known = |keyword: &str| known.contains(&keyword) || DEFINITIONS.contains(&keyword);
-    let is_plain = rules(schema).keys().all(|keyword| is_known(keyword))
-        && schema.get("additionalProperties") == Some(&Value::Bool(false))
+    let is_plain = rules(schema).all(|(keyword, _)| is_known(keyword))
         && schema.values().flat_map(references).all(is_to_definition);
 
     let listed = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
     let listed = listed.map(|(name, property)| Some((name, property.as_object()?)));
     let properties: Vec<_> = listed.collect::<Option<_>>()?;
     let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
-    let can_be_listed = properties.len() <= MOST_PARAMETERS
+    // A dictionary's own keys cannot be listed.
+    let needs_others = match schema.get("additionalProperties") {
+        Some(Value::Bool(false)) => false,
+        Some(Value::Bool(true)) => properties.is_empty(),
+        _ => true,
+    };
+    let can_be_listed = !needs_others
+        && properties.len() <= MOST_PARAMETERS
+        && copied_bytes(&properties, schema) <= MOST_COPIED_BYTES
         && properties.iter().all(|(name, _)| !name.contains('\n'))
         && required.all(|wanted| properties.iter().any(|(name, _)| wanted == *name));
     (is_plain && can_be_listed).then_some(properties)
 }
 
-/// For a property that is any string, or one of a list: its kind, and the rule for its value.
+fn copied_bytes(properties: &[(&String, &Keywords)], root: &Keywords) -> usize {
+    let copies = properties.iter().filter(|(_, property)| has_reference(property)).count();
+    let bytes: usize = definitions(root).map(|(_, section)| section.to_string().len()).sum();
+    copies * bytes
+}
+
+/// In the two ways that Zod says so.
+fn admits_nothing(property: &Keywords) -> bool {
+    property.get("enum") == Some(&json!([])) || property.get("not") == Some(&json!({}))
+}
+
+/// For a property that the model's template writes otherwise than JSON does: its kind, and the rule
+/// for its value.
 fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> {
-    let own = rules(definition(property, root).unwrap_or(property));
-    if let Some(choices) = own.get("enum").and_then(Value::as_array) {
-        let is_only_rule = |(keyword, value): (&String, &Value)| {
-            keyword == "enum" || keyword == "type" && value == "string"
-        };
-        let literal = |choice: &Value| {
-            let line = choice.as_str().filter(|text| !text.contains('\n'))?;
-            Some(json!([line, Signatures::AFTER_VALUE].concat()).to_string())
-        };
-        let literals: Vec<_> = choices.iter().map(literal).collect::<Option<_>>()?;
-        let is_plain = own.iter().all(is_only_rule) && !literals.is_empty();
-        return is_plain.then(|| (Unquoted::Text, format!("({})", literals.join(" | "))));
+    let own = Value::Object(cloned(rules(property)));
+    if own == json!({"type": "boolean"}) {
+        return Some((Unquoted::Boolean, one_of(["true", "false", "True", "False"])));
     }
-    let own = Value::Object(own);
-    let nullable = [
-        json!({"type": ["string", "null"]}),
-        json!({"anyOf": [{"type": "string"}, {"type": "null"}]}),
-    ];
-    if own == json!({"type": "string"}) {
-        Some((Unquoted::Text, "text".into()))
-    } else {
-        nullable.contains(&own).then(|| (Unquoted::TextOrNull, "text".into()))
+    if own == json!({"type": ["string", "null"]}) {
+        return Some((Unquoted::TextOrNull, "text".into()));
     }
+    if let Some([text, null]) = own["anyOf"].as_array().map(Vec::as_slice)
+        && rules(property).count() == 1
+        && *null == json!({"type": "null"})
+    {
+        let text = text_rule(text.as_object()?, root)?;
+        let rule =
+            if text == "text" { text } else { format!("({text} | {})", one_of(["null", "None"])) };
+        return Some((Unquoted::TextOrNull, rule));
+    }
+    Some((Unquoted::Text, text_rule(property, root)?))
+}
+
+/// For a property that is any string, or one of a list.
+fn text_rule(property: &Keywords, root: &Keywords) -> Option<String> {
+    let mut own = cloned(rules(definition(property, root).unwrap_or(property)));
+    let Some(choices) = own.remove("enum") else {
+        return (json!(own) == json!({"type": "string"})).then(|| "text".into());
+    };
+    let lines = choices
+        .as_array()?
+        .iter()
+        .map(|choice| choice.as_str().filter(|text| !text.contains('\n')));
+    let lines: Vec<_> = lines.collect::<Option<_>>()?;
+    let has_no_other_rule = own.is_empty() || json!(own) == json!({"type": "string"});
+    (has_no_other_rule && !lines.is_empty()).then(|| one_of(lines))
+}
+
+fn one_of<'a>(values: impl IntoIterator<Item = &'a str>) -> String {
+    let literal = |value| json!([value, Signatures::AFTER_VALUE].concat()).to_string();
+    format!("({})", Vec::from_iter(values.into_iter().map(literal)).join(" | "))
 }
 
 /// What a property that is only a reference stands for. Pydantic writes an enum so.
 fn definition<'a>(property: &Keywords, root: &'a Keywords) -> Option<&'a Keywords> {
-    let path = property.get("$ref").filter(|_| rules(property).len() == 1)?.as_str()?;
+    let path = property.get("$ref").filter(|_| rules(property).count() == 1)?.as_str()?;
     let (section, name) = path.strip_prefix("#/")?.split_once('/')?;
     root.get(section)?.get(name)?.as_object()
 }
@@ -138,17 +192,30 @@ fn definition<'a>(property: &Keywords, root: &'a Keywords) -> Option<&'a Keyword
 /// A property as a schema of its own.
 fn with_definitions(property: &Keywords, root: &Keywords) -> Keywords {
     let mut schema = property.clone();
-    if !references(&json!(property)).is_empty() {
-        let sections = root.iter().filter(|(keyword, _)| DEFINITIONS.contains(&keyword.as_str()));
-        schema.extend(sections.map(|(keyword, section)| (keyword.clone(), section.clone())));
+    if has_reference(property) {
+        schema.extend(cloned(definitions(root)));
     }
     schema
 }
 
-fn rules(schema: &Keywords) -> Keywords {
-    let mut rules = schema.clone();
-    rules.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
-    rules
+fn definitions(root: &Keywords) -> impl Iterator<Item = (&String, &Value)> {
+    root.iter().filter(|(keyword, _)| DEFINITIONS.contains(&keyword.as_str()))
+}
+
+fn rules(schema: &Keywords) -> impl Iterator<Item = (&String, &Value)> {
+    let annotates = |keyword: &str, value: &Value| match keyword {
+        "format" => !value.as_str().is_some_and(strings::is_enforced_format),
+        _ => ANNOTATIONS.contains(&keyword) || keyword.starts_with("x-"),
+    };
+    schema.iter().filter(move |(keyword, value)| !annotates(keyword, value))
+}
+
+fn cloned<'a>(keywords: impl Iterator<Item = (&'a String, &'a Value)>) -> Keywords {
+    keywords.map(|(keyword, value)| (keyword.clone(), value.clone())).collect()
+}
+
+fn has_reference(schema: &Keywords) -> bool {
+    schema.contains_key("$ref") || schema.values().any(|value| !references(value).is_empty())
 }
 
 fn references(schema: &Value) -> Vec<&str> {
