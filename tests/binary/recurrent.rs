@@ -46,6 +46,21 @@ fn another_question_goes_on_from_the_last_picture() {
 }
 
 #[test]
+fn a_chats_next_turn_goes_on_from_the_last_whatever_its_length() {
+    let server = serve("qwen3.5", "");
+    for length in 70..102 {
+        let question = json!({"role": "user", "content": "7".repeat(length)});
+        let ask = |messages| {
+            let salt = length.to_string();
+            server.chat(&json!({"messages": messages, "max_tokens": 1, "cache_salt": salt}))
+        };
+        let first = ask(json!([question]))["usage"]["prompt_tokens"].as_u64().unwrap();
+        let next = ask(json!([question, {"role": "assistant", "content": "No"}, question]));
+        assert!(cached(&next) + 36 >= first, "{length}: {}", next["usage"]);
+    }
+}
+
+#[test]
 fn answers_are_the_same_in_a_batch_and_through_preemption() {
     let size = if tuned_dtype() == "f32" { "448KiB" } else { "256KiB" };
     let server = serve("qwen3.5", &format!("--dtype {} --kv-cache-size {size}", tuned_dtype()));
@@ -79,16 +94,17 @@ fn a_method_with_no_meaning_on_such_layers_is_refused() {
 
 #[test]
 fn what_the_config_rules_out_is_refused_before_any_weights_are_looked_for() {
-    for (path, value, cause) in [
-        ("/text_config/rope_parameters/rope_type", json!("yarn"), "yarn"),
-        ("/text_config/layer_types/0", json!("sliding_attention"), "sliding_attention"),
-        ("/text_config/linear_num_key_heads", json!(3), "3 key heads"),
-        ("/model_type", json!("qwen3_5_moe"), "qwen3_5_moe"),
+    for (section, key, value, cause) in [
+        ("/text_config/rope_parameters", "rope_type", json!("yarn"), "yarn"),
+        ("/text_config", "rope_scaling", json!({"rope_type": "yarn"}), "yarn"),
+        ("/text_config", "layer_types", json!(["sliding_attention"]), "sliding_attention"),
+        ("/text_config", "linear_num_key_heads", json!(3), "3 key heads"),
+        ("", "model_type", json!("qwen3_5_moe"), "qwen3_5_moe"),
     ] {
         let folder = copy_of("families/qwen3.5");
         let file = folder.path().join("config.json");
         let mut config: Value = std::fs::read_to_string(&file).unwrap().parse().unwrap();
-        *config.pointer_mut(path).unwrap() = value;
+        config.pointer_mut(section).unwrap()[key] = value;
         std::fs::write(file, config.to_string()).unwrap();
         std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
         assert_has(&finish(pti("serve --port 0 --model").arg(folder.path()), 1), cause);

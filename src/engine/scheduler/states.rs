@@ -10,6 +10,9 @@ use crate::engine::pool::{CacheKey, CachePool};
 use crate::engine::sequence::{Branch, Sequence};
 use crate::kernels::BLOCK_TOKENS;
 
+/// A stem may end in this many tokens of an empty thought, which the chat's next turn leaves out.
+const EMPTY_THOUGHT_TOKENS: usize = 3;
+
 impl Sequence {
     /// The numbers of tokens after which its state is worth keeping.
     fn snapshot_points(&self) -> impl Iterator<Item = usize> {
@@ -17,7 +20,8 @@ impl Sequence {
         let stem = self.prompt.stem_len();
         // For other questions about a picture, for a chat's next turn, and for the same prompt.
         let pictures = self.prompt.tiles.iter().map(move |tile| whole_blocks(tile.positions.end));
-        let ends = [whole_blocks(stem), stem].into_iter().filter(|_| !self.is_one_off);
+        let turn = whole_blocks(stem.saturating_sub(EMPTY_THOUGHT_TOKENS));
+        let ends = [turn, stem].into_iter().filter(|_| !self.is_one_off);
         pictures.chain(ends).chain(self.unused_prefix).filter(|_| !self.is_private)
     }
 
