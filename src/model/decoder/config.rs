@@ -18,6 +18,9 @@ pub struct Config {
     pub num_hidden_layers: usize,
     /// One for each layer. With none, all attend.
     pub layer_types: Option<Vec<String>>,
+    /// With no `layer_types`, these say that the layers after so many attend within a window.
+    pub use_sliding_window: Option<bool>,
+    pub max_window_layers: Option<usize>,
     pub hidden_act: String,
     #[serde(alias = "num_local_experts", alias = "n_routed_experts")]
     pub num_experts: Option<usize>,
@@ -52,6 +55,8 @@ impl Default for Config {
             head_dim: None,
             num_hidden_layers: 32,
             layer_types: None,
+            use_sliding_window: None,
+            max_window_layers: None,
             hidden_act: "silu".into(),
             num_experts: None,
             max_position_embeddings: 2048,
@@ -85,7 +90,9 @@ impl Config {
         );
         ensure!(activation == "silu", "its decoder's activation `{activation}` is not supported");
         self.check_layer_types()?;
-        self.rope_config().check()?;
+        for rope in [&self.rope_scaling, &self.rope_parameters].into_iter().flatten() {
+            rope.check()?;
+        }
         if let Some(width) = self.hidden_size {
             self.make_rope(self.layer_shape(width)?.head_dim)?;
         }
@@ -93,7 +100,12 @@ impl Config {
     }
 
     fn check_layer_types(&self) -> Result<()> {
-        let Some(kinds) = &self.layer_types else { return Ok(()) };
+        let Some(kinds) = &self.layer_types else {
+            let slides = self.use_sliding_window == Some(true)
+                && self.max_window_layers.is_some_and(|whole| whole < self.num_hidden_layers);
+            ensure!(!slides, "its layers with a sliding window are not supported");
+            return Ok(());
+        };
         let is_known =
             |kind: &str| kind == Self::ATTENDS || kind == Self::RECURS && self.recurrence.is_some();
         if let Some(kind) = kinds.iter().find(|kind| !is_known(kind)) {
@@ -147,5 +159,24 @@ impl Config {
             norm_offset: self.norm_offset,
             activation: Activation::Identity,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sliding_window_is_refused_only_if_a_layer_uses_it() {
+        let sliding_after = |layers| {
+            Config {
+                use_sliding_window: Some(true),
+                max_window_layers: Some(layers),
+                ..Config::default()
+            }
+            .check()
+        };
+        assert!(sliding_after(31).unwrap_err().to_string().contains("sliding window"));
+        assert!(sliding_after(32).is_ok());
     }
 }
