@@ -131,7 +131,9 @@ impl Draft {
         self.counts.record(token);
         self.generated += 1;
 
-        let is_stop_token = stopping.tokens.contains(&token);
+        // The blank line after a thought is not the model's own choice.
+        let is_forced = self.thought.as_ref().is_some_and(Thought::is_closed);
+        let is_stop_token = !is_forced && stopping.tokens.contains(&token);
         let silent = is_stop_token || vocabulary.is_special(token);
         let bytes = if silent { &[] } else { vocabulary.bytes(token) };
         let is_last = is_stop_token || self.generated == stopping.max_tokens;

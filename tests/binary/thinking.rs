@@ -83,6 +83,9 @@ fn formats_calls_and_stop_strings_apply_after_the_thought() {
 
     let stop = String::from_iter(longest.chars().take(3));
     assert_eq!(ask(json!({"guided_choice": ["no"], "stop": stop})), chosen);
+    let blank_line: u32 = token_id(&server, "\n\n").parse().unwrap();
+    let stopped = ask(json!({"guided_choice": ["no"], "stop_token_ids": [blank_line]}));
+    assert!(stopped.iter().all(|choice| choice["message"]["content"] == "no"), "{stopped:?}");
 
     let tools = [function("wait", json!({}))];
     let called = ask(json!({"tools": tools, "tool_choice": {"type": "function", "name": "wait"}}));
