@@ -83,6 +83,9 @@ impl Prompter {
         self.check_length(fewest_tokens)?;
 
         let mut pieces = self.template.render(&dialogue)?;
+        // Only now is it known which earlier thoughts and variables the template shows.
+        let bytes = pieces.iter().map(|(Piece::Markup(text) | Piece::Text(text))| text.len()).sum();
+        self.check_length(self.vocabulary.fewest_tokens(bytes))?;
         let (mut arrangements, placeholder) =
             (Vec::new(), self.vocabulary.text(self.vocabulary.placeholder));
         for part in messages.iter().flat_map(|message| &message.content) {

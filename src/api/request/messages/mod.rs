@@ -4,6 +4,9 @@ mod wire;
 
 use std::collections::HashMap;
 
+use serde_json::{Map, Value};
+
+use crate::api::body;
 use crate::api::error::ApiError;
 use crate::api::images::Image;
 use crate::prompt::{Content, Detail, ImageFile, Message, Picture, Role};
@@ -63,6 +66,12 @@ impl Messages {
     /// Adds to the last turn something that is neither text nor a picture.
     pub fn show(&mut self, content: Content) {
         self.turns.last_mut().expect("there is at least one").parts.push(Part::Ready(content));
+    }
+
+    pub fn set_variables(&mut self, variables: Map<String, Value>) {
+        let text = serde_json::to_vec(&variables).unwrap_or_default();
+        self.grown_bytes += body::measure(&text).values * body::VALUE_BYTES;
+        self.show(Content::Variables(variables));
     }
 
     /// Removes the last message, which is to be continued, and returns its text.
