@@ -138,12 +138,13 @@ impl Engine {
         let image_cache = executor.image_cache();
         let mut worker = Worker::new(executor, vocabulary);
         let load = worker.load.subscribe();
-        let (submissions, queue) = std_mpsc::channel();
+        let (submissions, mut queue) = std_mpsc::channel();
         let (report, ended) = oneshot::channel();
         let fault = Arc::new(OnceLock::new());
         let engine = Self { image_cache, submissions, limits, load, fault: fault.clone() };
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            report.send(worker.run(&queue).inspect_err(|cause| _ = fault.set(cause.to_string())))
+            report
+                .send(worker.run(&mut queue).inspect_err(|cause| _ = fault.set(cause.to_string())))
         })?;
         Ok((engine, ended))
     }

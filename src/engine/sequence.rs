@@ -75,10 +75,19 @@ pub struct Sequence {
     /// Where the cached blocks that it could not use, for want of a snapshot, came to an end.
     pub unused_prefix: Option<usize>,
     pub sealed: bool,
-    /// Whether the last chunk ended inside a tile, whose encoding the worker therefore still has.
-    pub holds_tile: bool,
+    /// Of the tile that its next token is in.
+    pub encoding: TileEncoding,
     /// Prompt tokens that came from the prefix cache, before any preemption.
     pub cached_tokens: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum TileEncoding {
+    Absent,
+    /// The tower makes it, while other sequences take their steps.
+    Awaited,
+    /// The worker has it, from the tower or from a chunk that ended inside the tile.
+    Held,
 }
 
 #[derive(Clone)]
@@ -121,7 +130,7 @@ impl Sequence {
             is_one_off: false,
             unused_prefix: None,
             sealed: false,
-            holds_tile: false,
+            encoding: TileEncoding::Absent,
             cached_tokens: 0,
             prompt,
             steered,

@@ -10,7 +10,7 @@ use super::scheduler::Piece;
 use super::search::Picker;
 use super::sequence::{Group, Sequence};
 use super::{Event, Lane, Method, Next, Output, Progress, Request, most_unread};
-use crate::executor::{Chunk, HeldTile, ShiftedStem, Tokens};
+use crate::executor::{Chunk, Executor, HeldTile, ShiftedStem, TileJob, Tokens};
 use crate::kernels::{Draw, Pick};
 use crate::prompt::Vocabulary;
 use crate::steering::Shift;
@@ -107,6 +107,14 @@ impl Group<State> {
             cache_salt: self.state.cache_salt(),
             held_tile: held_tile.as_ref(),
         }
+    }
+
+    /// For the tile that the lane's next token is in.
+    pub fn tile_job(&self, lane: usize, executor: &mut Executor) -> TileJob {
+        let sequence = &self.sequences[lane];
+        let hooks = &self.state.lanes[lane].lane.tower;
+        let position = sequence.trunk().computed;
+        executor.tile_job(sequence.prompt.clone(), position, hooks, self.state.cache_salt())
     }
 
     /// `None` if it searches, or if it ended while its last step was queued.

@@ -43,18 +43,35 @@ impl Worker {
         }
     }
 
-    pub fn run(&mut self, queue: &Receiver<Submission>) -> Result<()> {
+    pub fn run(&mut self, queue: &mut Receiver<Submission>) -> Result<()> {
         loop {
             if self.scheduler.is_idle() {
                 let Ok(submission) = queue.recv() else { return Ok(()) };
                 self.accept(submission);
             }
-            queue.try_iter().for_each(|submission| self.accept(submission));
-            let has_worked = self.step()?;
+            let has_worked = self.accept_and_step(queue)?;
+            self.encode_between_steps(queue)?;
             if !has_worked && let Ok(submission) = queue.recv_timeout(STALLED_PAUSE) {
                 self.accept(submission);
             }
         }
+    }
+
+    fn accept_and_step(&mut self, queue: &Receiver<Submission>) -> Result<bool> {
+        queue.try_iter().for_each(|submission| self.accept(submission));
+        self.step()
+    }
+
+    /// Encodes the tile that a sequence awaits, if there is one. The others go on meanwhile.
+    pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<()> {
+        let Some(index) = self.scheduler.begin_tile() else { return Ok(()) };
+        let job = self.scheduler.running[index.group].tile_job(index.lane, &mut self.executor);
+        let worker = &mut *self;
+        let held = job.run(move || worker.accept_and_step(queue).map(drop))?;
+        if let Some(index) = self.scheduler.finish_tile() {
+            self.scheduler.running[index.group].state.lanes[index.lane].held_tile = Some(held);
+        }
+        Ok(())
     }
 
     pub fn accept(&mut self, (request, events): Submission) {

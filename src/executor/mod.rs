@@ -3,12 +3,14 @@
 mod ahead;
 mod device;
 mod images;
+mod paused;
 mod rehearsal;
 mod sizing;
 mod step;
 mod tiles;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use candle_core::{DType, Result, Tensor};
@@ -20,13 +22,14 @@ pub use ahead::DrawId;
 use ahead::RunAhead;
 pub use device::{DeviceChoice, Placement, Profile};
 pub use images::SharedImageCache;
+pub use paused::TileJob;
 pub use sizing::{Limits, RequestedLimits, weights_must_fit};
 pub use step::{Chunk, HeldTile, Outcome, ShiftedStem, Step, Tokens};
 use tiles::Tiles;
 
 pub struct Executor {
     pub limits: Limits,
-    model: Model,
+    model: Arc<Model>,
     cache: Cache,
     sampler: Box<dyn Sampler>,
     tiles: Tiles,
@@ -45,7 +48,7 @@ impl Executor {
         model.kernels().device().synchronize()?;
         Ok(Self {
             limits,
-            model,
+            model: Arc::new(model),
             cache,
             sampler,
             tiles: Tiles::new(limits.image_bytes),

@@ -8,13 +8,14 @@ mod sharing;
 mod states;
 #[cfg(test)]
 mod tests;
+mod tower;
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::pool::CachePool;
-use super::sequence::{ClientId, Group, Sequence};
+use super::sequence::{ClientId, Group, Sequence, TileEncoding};
 use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId, StateId};
 use crate::prompt::{Prompt, Tile};
@@ -95,6 +96,7 @@ pub struct Scheduler<T> {
     groups_added: u64,
     admissions: u64,
     steps: u64,
+    is_tower_busy: bool,
 }
 
 impl<T: 'static> Scheduler<T> {
@@ -110,6 +112,7 @@ impl<T: 'static> Scheduler<T> {
             groups_added: 0,
             admissions: 0,
             steps: 0,
+            is_tower_busy: false,
         }
     }
 
@@ -177,7 +180,8 @@ impl<T: 'static> Scheduler<T> {
         self.admit();
         self.order_turns();
         let mut plan = Plan::default();
-        let mut budget = Budget { tokens: self.limits.step_tokens, tiles: self.limits.step_tiles };
+        let tiles = if self.is_tower_busy { 0 } else { self.limits.step_tiles };
+        let mut budget = Budget { tokens: self.limits.step_tokens, tiles };
         let mut next = SequenceIndex::default();
         while budget.tokens > 0 && self.running.get(next.group).is_some_and(|own| !own.is_stalled) {
             match self.advance(next, &mut budget, &mut plan, is_encoded) {
@@ -295,18 +299,24 @@ impl<T: 'static> Scheduler<T> {
         let before_snapshot =
             self.pools.states.as_ref().and_then(|_| sequence.tokens_before_snapshot());
 
+        // A tile in this step would hold up the tokens that others are about to get.
+        let defers_tiles = self.limits.step_tiles == 1
+            && !sequence.sealed
+            && plan.pieces.iter().any(|piece| piece.samples);
+        if defers_tiles && budget.tiles > 0 && tower::stands_at_new_tile(sequence, &is_new) {
+            sequence.encoding = TileEncoding::Awaited;
+            budget.tiles = 0;
+            return Ok(());
+        }
+
         // Nothing is promised until every branch has room, since the sequence may be preempted.
         let (mut pieces, mut left) = (Vec::new(), *budget);
         for branch in 0..active {
-            let most =
-                Budget { tokens: left.tokens.min(before_snapshot.unwrap_or(usize::MAX)), ..left };
-            let (mut tokens, mut new_tiles) = next_tokens(sequence, branch, most, &is_new);
-            if self.limits.step_tiles == 1
-                && !sequence.sealed
-                && plan.pieces.iter().any(|piece| piece.samples)
-            {
-                (tokens, new_tiles) = (encoding_or_tokens(sequence, tokens, &is_new), left.tiles);
-            }
+            let most = Budget {
+                tokens: left.tokens.min(before_snapshot.unwrap_or(usize::MAX)),
+                tiles: if defers_tiles { 0 } else { left.tiles },
+            };
+            let (tokens, new_tiles) = next_tokens(sequence, branch, most, &is_new);
             if !tokens.is_empty() {
                 make_room(&mut self.pools.blocks, &mut sequence.branches[branch], &tokens, plan)?;
                 if let Some(pool) = &mut self.pools.states {
@@ -318,23 +328,15 @@ impl<T: 'static> Scheduler<T> {
             }
         }
         if let Some(Piece { tokens, .. }) = pieces.first() {
-            sequence.holds_tile =
-                sequence.prompt.tiles_in(&(tokens.end..tokens.end)).next().is_some();
+            let ends_in_tile = sequence.prompt.tiles_in(&(tokens.end..tokens.end)).next().is_some();
+            sequence.encoding =
+                if ends_in_tile { TileEncoding::Held } else { TileEncoding::Absent };
             plan.shifts.extend((sequence.steered && computed == stem).then_some(index));
         }
         *budget = left;
         plan.pieces.extend(pieces);
         Ok(())
     }
-}
-
-/// The tiles among `tokens` that the tower has to encode.
-fn tiles_to_encode<'a>(
-    sequence: &'a Sequence,
-    tokens: &'a Range<usize>,
-    is_new: &'a dyn Fn(&Tile) -> bool,
-) -> impl Iterator<Item = &'a Tile> {
-    sequence.prompt.tiles_in(tokens).skip(sequence.holds_tile.into()).filter(|tile| is_new(tile))
 }
 
 /// The branch's next tokens that the budget allows, and how many tiles they need encoded.
@@ -346,21 +348,8 @@ fn next_tokens(
 ) -> (Range<usize>, usize) {
     let start = sequence.branches[branch].computed;
     let wanted = start..sequence.goal(branch).min(start.saturating_add(budget.tokens));
-    let mut tiles = tiles_to_encode(sequence, &wanted, is_new);
+    let mut tiles = tower::tiles_to_encode(sequence, &wanted, is_new);
     let affordable = tiles.by_ref().take(budget.tiles).count();
     let end = tiles.next().map_or(wanted.end, |tile| tile.positions.start.max(start));
     (start..end, affordable)
-}
-
-/// Beside a running stream, a tile's encoding and its tokens take a step each, to shorten the pause.
-fn encoding_or_tokens(
-    sequence: &Sequence,
-    chunk: Range<usize>,
-    is_new: &dyn Fn(&Tile) -> bool,
-) -> Range<usize> {
-    let next = tiles_to_encode(sequence, &chunk, is_new).next().map(|tile| tile.positions.start);
-    match next {
-        Some(start) => chunk.start..chunk.end.min(start.max(chunk.start + 1)),
-        None => chunk,
-    }
 }

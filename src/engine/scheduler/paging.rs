@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Plan, states};
 use crate::engine::pool::CachePool;
-use crate::engine::sequence::{Branch, Sequence, stem_block};
+use crate::engine::sequence::{Branch, Sequence, TileEncoding, stem_block};
 use crate::kernels::{BLOCK_TOKENS, BlockId};
 
 pub struct NoRoom;
@@ -79,7 +79,8 @@ pub fn take_cached_blocks(pools: &mut Pools, sequence: &mut Sequence) -> usize {
         let trunk = &mut sequence.branches[0];
         let tokens = stem_block(&sequence.prompt, trunk.blocks.len());
         trunk.blocks.push(block);
-        (trunk.computed, sequence.holds_tile) = (tokens.end, false);
+        trunk.computed = tokens.end;
+        sequence.encoding = TileEncoding::Absent;
     }
     sequence.trunk().computed - before
 }

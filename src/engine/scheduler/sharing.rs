@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::paging::{blocks_needed, release};
 use super::{Choices, Scheduler, states};
-use crate::engine::sequence::{ClientId, Group};
+use crate::engine::sequence::{ClientId, Group, TileEncoding};
 
 /// A group that waits for room in the cache lets this many smaller ones by. With no limit, a large
 /// prompt might never start.
@@ -168,7 +168,8 @@ impl<T: 'static> Scheduler<T> {
         let mut group = self.running.remove(index);
         for sequence in group.sequences.iter_mut().rev() {
             release(&mut self.pools, sequence);
-            (sequence.sealed, sequence.holds_tile) = (false, false);
+            sequence.sealed = false;
+            sequence.encoding = TileEncoding::Absent;
         }
         group.preemptions += 1;
         let waiting = Waiting::new(group, Box::new(std::iter::empty()));

@@ -176,6 +176,8 @@ struct Simulation<'a> {
     states: Vec<u64>,
     /// For each job, the start of the tile that it has encoded and not used up.
     held_tiles: HashMap<usize, usize>,
+    /// How many more steps the tower takes for its tile, if it has one.
+    tower_steps: Option<usize>,
     /// For each job, the token that its branch awaits.
     drawn: HashMap<usize, u32>,
     outcome: Outcome,
@@ -245,12 +247,31 @@ impl Simulation<'_> {
         let tokens: usize = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
         let limits = self.scheduler.limits;
         assert!(tokens <= limits.step_tokens && tiles <= limits.step_tiles);
+        assert!(tiles == 0 || self.tower_steps.is_none());
         assert!(running.len() <= limits.sequences);
         self.outcome.tokens_computed += tokens;
         self.outcome.tiles_encoded += tiles;
     }
 
+    fn run_tower(&mut self) {
+        if self.tower_steps.is_none() && self.scheduler.begin_tile().is_some() {
+            self.outcome.tiles_encoded += 1;
+            self.tower_steps = Some(2);
+        } else if let Some(steps) = self.tower_steps {
+            self.tower_steps = Some(steps - 1).filter(|&left| left > 0);
+            if self.tower_steps.is_none()
+                && let Some(SequenceIndex { group, lane }) = self.scheduler.finish_tile()
+            {
+                let Group { sequences, state, .. } = &self.scheduler.running[group];
+                let next = sequences[lane].trunk().computed;
+                let tile = sequences[lane].prompt.tiles_in(&(next..next + 1)).next().unwrap();
+                self.held_tiles.insert(state + lane, tile.positions.start);
+            }
+        }
+    }
+
     fn step(&mut self, now: usize) {
+        self.run_tower();
         let jobs = self.jobs;
         let mut index = 0;
         for lanes in jobs.chunk_by(|_, next| next.is_further_lane) {
@@ -328,6 +349,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
         cache: vec![0; limits.blocks * BLOCK_TOKENS],
         states: vec![1; limits.states.unwrap_or(0)],
         held_tiles: HashMap::new(),
+        tower_steps: None,
         drawn: HashMap::new(),
         outcome: Outcome::default(),
     };
@@ -521,9 +543,10 @@ fn a_retry_computes_only_the_ends_of_the_text_that_it_keeps() {
 }
 
 #[test]
-fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
+fn beside_a_stream_no_step_encodes_a_tile() {
     let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
     let mut lengths = Vec::new();
+    let mut awaited_at = Vec::new();
     for (parts, steps) in [(&[(3, 0, false)][..], 2), (&PHOTO, 5)] {
         scheduler.add_one(false, vec![Job::new(parts, Some(1), 0).sequence()], ());
         for _ in 0..steps {
@@ -533,9 +556,14 @@ fn beside_a_stream_a_tile_is_encoded_in_a_step_of_its_own() {
                 scheduler.grow(0, &[(0, 7)]);
             }
             lengths.extend(plan.pieces.get(1).map(|piece| piece.tokens.len()));
+            if let Some(index) = scheduler.begin_tile() {
+                awaited_at.push(scheduler.running[index.group].sequences[0].trunk().computed);
+                assert_eq!(scheduler.finish_tile(), Some(index));
+            }
         }
     }
-    assert_eq!(lengths, [5, 1, 63, 1, 72]);
+    assert_eq!(lengths, [5, 64, 73]);
+    assert_eq!(awaited_at, [5, 69]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! Whole models through the engine, on the emulated GPU.
+//! Whole models through the engine, mostly on the emulated GPU.
 
 mod answers;
 mod budgets;
+mod pauses;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,0 +1,92 @@
+//! Encodes one tile, with pauses in which the executor is free to run steps.
+
+use std::sync::{Arc, Mutex};
+
+use candle_core::{Result, Tensor};
+
+use super::images::{ImageCache, SharedImageCache};
+use super::{Executor, HeldTile};
+use crate::model::{LayerOutput, Model, TowerHook};
+use crate::prompt::Prompt;
+
+/// More pauses would split the running answers' tokens over more steps, which lowers the total
+/// speed. The step that reads the tile's tokens takes about as long as this many layers anyway.
+const LAYERS_BETWEEN_PAUSES: usize = 2;
+
+/// It borrows nothing from the executor.
+pub struct TileJob {
+    model: Arc<Model>,
+    cache: SharedImageCache,
+    prompt: Arc<Prompt>,
+    /// Among the prompt's tiles.
+    index: usize,
+    source: Source,
+}
+
+enum Source {
+    Known(Tensor),
+    /// With the key that it is to have in the image cache.
+    Plain(blake3::Hash),
+    Hooked(Arc<dyn TowerHook>),
+}
+
+impl Executor {
+    /// For the tile that has `position`. The last two arguments are as in a [`super::Chunk`].
+    pub fn tile_job(
+        &mut self,
+        prompt: Arc<Prompt>,
+        position: usize,
+        tower_hooks: &[Arc<dyn TowerHook>],
+        cache_salt: &str,
+    ) -> TileJob {
+        let index = prompt.tiles.partition_point(|tile| tile.positions.end <= position);
+        let key = ImageCache::key(&prompt.tiles[index].hash, cache_salt);
+        let source = match tower_hooks.get(index) {
+            Some(hook) => Source::Hooked(hook.clone()),
+            None => self.tiles.cache.lock().get(&key).map_or(Source::Plain(key), Source::Known),
+        };
+        if !matches!(source, Source::Known(_)) {
+            self.tiles.encoded += 1;
+        }
+        TileJob { model: self.model.clone(), cache: self.image_cache(), prompt, index, source }
+    }
+}
+
+impl TileJob {
+    /// The steps that `pause` runs must encode no tile.
+    pub fn run(self, pause: impl FnMut() -> Result<()> + Send) -> Result<HeldTile> {
+        let tile = &self.prompt.tiles[self.index];
+        let encode = |inner: &dyn TowerHook| {
+            let hook = Pausing { inner, pause: Mutex::new(pause) };
+            Result::Ok(self.model.encode(&[&tile.pixels], &hook)?.remove(0))
+        };
+        let encoded = match &self.source {
+            Source::Known(encoded) => encoded.clone(),
+            Source::Hooked(hook) => encode(&**hook)?,
+            Source::Plain(key) => {
+                let encoded = encode(&())?;
+                self.cache.lock().insert(*key, encoded.clone());
+                encoded
+            }
+        };
+        Ok(HeldTile { first_position: tile.positions.start, encoded })
+    }
+}
+
+struct Pausing<'a, F> {
+    inner: &'a dyn TowerHook,
+    pause: Mutex<F>,
+}
+
+impl<F: FnMut() -> Result<()> + Send> TowerHook for Pausing<'_, F> {
+    fn patches(&self, patches: Tensor) -> Result<Tensor> {
+        self.inner.patches(patches)
+    }
+
+    fn layer(&self, layer: &LayerOutput) -> Result<Option<Tensor>> {
+        if (layer.index + 1).is_multiple_of(LAYERS_BETWEEN_PAUSES) {
+            self.pause.lock().expect("a panic in a pause ends the job")()?;
+        }
+        self.inner.layer(layer)
+    }
+}
