@@ -41,9 +41,12 @@ impl Outcome {
             Operation::Sampling => DType::F32,
             _ => kernels.storage_dtype(),
         };
+        let is_int8 = kernels.precision() == Precision::Int8
+            && matches!(operation, Operation::Product | Operation::TowerAttention);
         // A dozen roundings or so. A wrong index or sign is off by about 1.
         let tolerance = match rounded_to {
-            _ if operation == Operation::Product && kernels.precision() == Precision::Int8 => 0.15,
+            // A gate, or attention, has two products whose errors add up.
+            _ if is_int8 => 0.25,
             DType::BF16 => 0.06,
             DType::F16 => 0.008,
             _ => 0.0002,

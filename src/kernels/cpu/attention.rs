@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, WithDType};
 
 use super::layout::{BlockLayout, Chunk, Element, Line, SIDE, pack_row};
 use super::math;
@@ -131,7 +131,7 @@ impl<P: Path> Attention<'_, P> {
             }
             for (row, total) in totals[..rows].iter_mut().enumerate() {
                 let (scores, weights) = (&mut scores[row..], &mut weights[row..]);
-                *total = softmax_numerators(scores, weights, rows, query(row).visible, dim);
+                *total = softmax_numerators::<P>(scores, weights, rows, query(row).visible, dim);
             }
             for step in 0..depth {
                 let chunk = |&block| &self.chunks[first_chunk(block, Part::Value) + step];
@@ -149,15 +149,10 @@ impl<P: Path> Attention<'_, P> {
     }
 }
 
-/// Turns one query's scores, which are every `stride`th line, into weights, and returns their sum.
+/// The highest of one query's scores, which are every `stride`th line. Those from `visible` on
+/// are ruled out first.
 #[inline(always)]
-fn softmax_numerators<T: Element>(
-    scores: &mut [Line<f32>],
-    weights: &mut [Line<T>],
-    stride: usize,
-    visible: usize,
-    head_dim: usize,
-) -> f32 {
+pub fn highest_score(scores: &mut [Line<f32>], stride: usize, visible: usize) -> f32 {
     let lines = scores.len().div_ceil(stride);
     for line in visible / SIDE..lines {
         scores[line * stride].0[visible.saturating_sub(line * SIDE)..].fill(f32::NEG_INFINITY);
@@ -168,15 +163,27 @@ fn softmax_numerators<T: Element>(
             *highest = if score > *highest { score } else { *highest };
         }
     }
-    let highest = highest.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    highest.into_iter().fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// Turns such scores into weights, and returns their sum.
+#[inline(always)]
+fn softmax_numerators<P: Path>(
+    scores: &mut [Line<f32>],
+    weights: &mut [Line<P::Left>],
+    stride: usize,
+    visible: usize,
+    head_dim: usize,
+) -> f32 {
+    let highest = highest_score(scores, stride, visible);
     let scale = LOG2_E / (head_dim as f32).sqrt();
     let mut totals = [0.0; SIDE];
-    for line in 0..lines {
+    for line in 0..scores.len().div_ceil(stride) {
         let (Line(scores), Line(weights)) = (&scores[line * stride], &mut weights[line * stride]);
         for lane in 0..SIDE {
             let power = (scores[lane] - highest) * scale;
             // The total is of the weights as they are stored, so cutting them short adds no bias.
-            weights[lane] = T::truncate(if T::DTYPE == DType::BF16 {
+            weights[lane] = P::Left::truncate(if P::Right::DTYPE == DType::BF16 {
                 math::rough_exp2(power)
             } else {
                 math::exp2(power)

@@ -3,8 +3,8 @@
 //! Weights and cached keys and values share one packed layout ([`layout`]), so that a single
 //! register tile ([`tile`]) does the arithmetic of both products and attention. A [`Path`] picks
 //! that tile's instructions. Everything around it is plain Rust, which the compiler vectorises
-//! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same
-//! tile over integers, and attention is as in bf16.
+//! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same tile over
+//! integers, and the decoder's attention is as in bf16.
 
 mod attention;
 mod cache;
@@ -98,7 +98,14 @@ impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
     }
 
     fn window_attention(&self, heads: usize, head_dim: usize) -> Result<Box<dyn WindowAttention>> {
-        Ok(Box::new(windows::Windows::new(self.path, self.pool.clone(), heads, head_dim)))
+        let pool = self.pool.clone();
+        // Rounding to int8 takes time too. It pays against f32, for heads that fill a piece.
+        let pays = P::Left::DTYPE == DType::F32 && head_dim >= int8::DEPTH;
+        if M::PRECISION == Precision::Int8 && pays {
+            let set = self.product_set;
+            return Ok(Box::new(int8::Int8Windows::<M> { set, pool, heads, head_dim }));
+        }
+        Ok(Box::new(windows::Windows::new(self.path, pool, heads, head_dim)))
     }
 
     fn recurrence(&self, weights: RecurrenceWeights) -> Result<Box<dyn Recurrence>> {

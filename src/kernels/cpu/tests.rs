@@ -103,6 +103,23 @@ fn int8_keeps_a_nan_in_its_own_row() -> Result<()> {
     Ok(())
 }
 
+/// The check's tolerance is for the worst value, and would let a small slip in all of them pass.
+#[test]
+fn int8_attention_is_close_on_average_whatever_the_means() -> Result<()> {
+    let windows = [130, 5, 64];
+    let means = random(1, &[1, 3 * 2 * 72], 0.5)?;
+    let qkv = random(2, &[windows.iter().sum(), 3 * 2 * 72], 1.0)?.broadcast_add(&means)?;
+    let attend =
+        |kernels: &dyn Kernels| kernels.window_attention(2, 72)?.forward(&qkv, &windows, None);
+    let expected = attend(&*crate::kernels::portable(Device::Cpu, DType::F32))?;
+    let mean_size = |values: &Tensor| values.abs()?.mean_all()?.to_scalar::<f32>();
+    for kernels in super::available(Precision::Int8, 3)? {
+        let error = mean_size(&(attend(&*kernels)? - &expected)?)? / mean_size(&expected)?;
+        assert!(error < 0.01, "{}: {error}", kernels.name());
+    }
+    Ok(())
+}
+
 #[test]
 fn the_pool_runs_each_task_once() {
     let pool = Pool::new(4).unwrap();

@@ -28,6 +28,13 @@ impl<P: Path> Windows<P> {
     }
 }
 
+pub fn check_shape(qkv: &Tensor, width: usize, windows: &[usize]) -> Result<()> {
+    if qkv.dims() != [windows.iter().sum(), width] {
+        bail!("{qkv:?} does not fit a width of {width} and the windows {windows:?}");
+    }
+    Ok(())
+}
+
 impl<P: Path> WindowAttention for Windows<P> {
     fn forward(
         &self,
@@ -36,11 +43,9 @@ impl<P: Path> WindowAttention for Windows<P> {
         rotation: Option<&Rotation>,
     ) -> Result<Tensor> {
         let Self { path, ref pool, layout, .. } = *self;
-        let (CacheShape { kv_heads: heads, head_dim, .. }, (rows, width)) =
-            (layout.0, qkv.dims2()?);
-        if width != 3 * heads * head_dim || windows.iter().sum::<usize>() != rows {
-            bail!("{qkv:?} does not fit {heads} heads and the windows {windows:?}");
-        }
+        let CacheShape { kv_heads: heads, head_dim, .. } = layout.0;
+        let width = 3 * heads * head_dim;
+        check_shape(qkv, width, windows)?;
         let chunks = &mut *self.scratch.lock().expect("no kernel runs after one has panicked");
         let qkv = &*values::<f32>(qkv)?;
 

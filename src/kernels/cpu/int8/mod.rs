@@ -6,6 +6,7 @@
 
 mod long_sums;
 mod piece;
+mod windows;
 
 use bytemuck::Zeroable;
 
@@ -13,6 +14,7 @@ use super::layout::{SIDE, for_each_part};
 use super::paths::InstructionSet;
 pub use long_sums::{LongSums, Quads};
 pub use piece::{DEPTH, Levels, Piece};
+pub use windows::Int8Windows;
 
 /// What is added to each level of the weights. x86-64 takes one side of a product unsigned.
 pub const WEIGHT_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
