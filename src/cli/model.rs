@@ -13,7 +13,8 @@ use crate::model::{self, Model};
 use crate::prompt::Prompter;
 use crate::service::SamplingSettings;
 
-const KERNELS: [&str; 6] = ["auto", "avx512-bf16", "avx512", "avx2-vnni", "avx2", "portable"];
+const KERNELS: [&str; 8] =
+    ["auto", "avx512-bf16", "avx512", "avx2-vnni", "avx2", "neon-bf16", "neon", "portable"];
 
 #[derive(Clone, clap::Args)]
 pub struct ModelArgs {

@@ -36,7 +36,7 @@ pub fn tuned(
     threads: usize,
 ) -> Result<Vec<Arc<dyn Kernels>>> {
     match (device, precision, threads) {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         (Device::Cpu, ..) => Ok(super::cpu::available(precision, threads)?.collect()),
         #[cfg(feature = "cuda")]
         (Device::Cuda(gpu), Precision::Float(dtype @ (DType::BF16 | DType::F16)), _) => {

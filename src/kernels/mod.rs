@@ -4,7 +4,7 @@
 //! oracle that the tuned forms are tested against.
 
 pub mod check;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[allow(unsafe_code)]
 mod cpu;
 #[cfg(any(feature = "cuda", test))]

@@ -116,7 +116,9 @@ fn every_path_that_this_cpu_has_can_be_forced() {
     };
     for (dtype, tolerance) in [("f32", 1e-4), ("bf16", 0.2), ("int8", 0.3)] {
         let mut paths = 0;
-        for kernels in ["avx512-bf16", "avx512", "avx2-vnni", "avx2", "portable"] {
+        for kernels in
+            ["avx512-bf16", "avx512", "avx2-vnni", "avx2", "neon-bf16", "neon", "portable"]
+        {
             match start(&format!("--dtype {dtype} --kernels {kernels}")) {
                 Ok(server) => {
                     assert_has(

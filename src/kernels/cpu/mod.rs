@@ -1,4 +1,4 @@
-//! Tuned kernels for x86-64.
+//! Tuned kernels for x86-64 and 64-bit ARM.
 //!
 //! Weights and cached keys and values share one packed layout ([`layout`]), so that a single
 //! register tile ([`tile`]) does the arithmetic of both products and attention. A [`Path`] picks
@@ -6,6 +6,8 @@
 //! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same tile over
 //! integers, and the decoder's attention is as in bf16.
 
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod attention;
 mod cache;
 mod int8;
@@ -23,6 +25,7 @@ mod tests;
 mod tile;
 mod vector;
 mod windows;
+#[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::sync::Arc;
@@ -33,10 +36,13 @@ use super::{
     CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Precision, Projection, Recurrence,
     RecurrenceWeights, WindowAttention,
 };
+#[cfg(target_arch = "aarch64")]
+use arm as architecture;
 use linear::PackedLinear;
 use multiplier::Multiplier;
 use paths::{InstructionSet, Path};
 use pool::Pool;
+#[cfg(target_arch = "x86_64")]
 use x86 as architecture;
 
 /// The kernels that this CPU can run at `precision`, fastest first.
