@@ -1,5 +1,7 @@
 //! `pti fit`, from photos to a file that a server loads.
 
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::json;
 
 use crate::harness::{CASES, Server, assert_has, fixture, pti, tensor, tokens_of, with};
@@ -78,17 +80,30 @@ fn copies_and_damaged_photos_do_not_count_toward_the_fewest() {
     assert_has(&printed, "20 photos to learn from and 20 to confirm on, and has 39 different ones");
 }
 
+/// For the tiny model.
+fn direction_file(format_version: &str) -> Vec<u8> {
+    let values = [0.25f32; 2 * 2 * 16];
+    let view = TensorView::new(Dtype::F32, vec![2, 2, 16], bytemuck::cast_slice(&values)).unwrap();
+    let tensors = ["image.key", "image.value", "text.key", "text.value"].map(|name| (name, &view));
+    let strengths = r#"{"image_key": 1, "image_value": 1, "text_key": 1, "text_value": 1}"#;
+    let metadata =
+        [("format_version", format_version), ("model", "tiny"), ("strengths", strengths)];
+    let metadata = metadata.map(|(key, value)| (key.into(), value.into()));
+    safetensors::serialize(tensors, Some(metadata.into())).unwrap()
+}
+
 #[test]
 fn fitted_directions_shift_a_formatted_answer_only_if_it_asks() {
     let is_shifted = |server: &Server, fields| {
         !server.chat(&with(&CASES["low"].request(), fields))["pti"].is_null()
     };
-    let serve = |file: &str| {
-        let command =
-            format!("serve --model tiny --port 0 --directions formats/{file}.safetensors");
-        Server::start(&mut pti(&command)).unwrap()
+    let serve = |format_version: &str| {
+        let desk = Desk::new();
+        desk.write("own.safetensors", direction_file(format_version));
+        let mut command = pti("serve --model tiny --port 0 --directions");
+        Server::start(command.arg(desk.path("own.safetensors"))).unwrap()
     };
-    let [extracted, fitted] = ["directions-1", "directions-2"].map(serve);
+    let [extracted, fitted] = ["1", "2"].map(serve);
     let choice = json!({"pti": null, "guided_choice": ["no"]});
     let call =
         json!({"pti": null, "tools": [function("wait", json!({}))], "tool_choice": "required"});
