@@ -32,15 +32,15 @@ fn entry(
     library: &Library,
     (name, alias): (String, Option<&str>),
 ) -> Result<Value, ApiError> {
-    let shift =
-        library.shift(alias, &Settings::default()).ok().filter(|_| alias != Some(Library::OFF));
+    let is_off = alias.is_some_and(|alias| library.is_off(alias));
+    let shift = library.shift(alias, &Settings::default()).ok().filter(|_| !is_off);
     Ok(json!({
         "id": name,
         "object": "model",
         "created": app.started,
         "owned_by": "pti-server",
         "max_model_len": app.loaded()?.prompter.context_length,
-    "pti": shift,
+        "pti": shift,
     }))
 }
 

@@ -1,4 +1,4 @@
-"""The page, in a real Chromium, against the real server."""
+"""The page, in real browsers, against the real server."""
 
 import json
 import os
@@ -9,165 +9,313 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from servers import FIXTURES, serve
+from servers import FIXTURES, free_port, is_listening, running, serve, wait_until
 
 expect.set_options(timeout=60_000)
 CASES = json.loads((FIXTURES / "answers.json").read_text())
 [[_, PICTURE, QUESTION]] = CASES["low"]["turns"]
 PHOTO = FIXTURES / f"pictures/{PICTURE}.png"
+OTHER_PHOTO = next(path for path in sorted(PHOTO.parent.glob("*.png")) if path != PHOTO)
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        else:
+            # This channel drives an ordinary Firefox, where the default needs Playwright's own.
+            program = shutil.which("firefox-esr") or shutil.which("firefox")
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program)
 
 
 @pytest.fixture
 def blank(browser):
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults = context.new_page(), []
+    with browser.new_context() as context:
+        page = context.new_page()
+        faults = []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
         yield page
         assert not faults
 
 
+@pytest.fixture(scope="module")
+def origin(tmp_path_factory):
+    """A server whose preset `case` has the strengths of PyTorch's case."""
+    config = tmp_path_factory.mktemp("page") / "pti.toml"
+    strengths = "".join(f"{name} = {value}\n" for name, value in CASES["low"]["pti"].items())
+    config.write_text(f"[presets.case]\n{strengths}[presets.unshifted]\npti = false\n")
+    with serve(f"--directions directions --api-key secret --config {config}") as server:
+        yield server.origin
+
+
 @pytest.fixture
-def page(blank, url):
+def page(blank, origin):
     """With its key, and PyTorch's case filled in."""
-    blank.goto(url.removesuffix("v1"))
-    blank.get_by_label("API key").fill("secret")
-    blank.keyboard.press("Enter")
+    blank.goto(origin)
+    give_key(blank, "secret")
     expect(blank.locator("#model")).to_have_text("tiny")
     blank.get_by_label("Question").fill(QUESTION)
     blank.get_by_label("Most tokens").fill(str(len(CASES["low"]["tokens"])))
-    for name, strength in CASES["low"]["pti"].items():
-        blank.locator(f"#{name}").evaluate(
-            f"slider => {{ slider.max = 4; slider.value = {strength} }}"
-        )
+    blank.get_by_label("Directions or preset").select_option("case")
     return blank
+
+
+def give_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
 
 
 def pick(page, photo=PHOTO):
     page.get_by_label("Photo", exact=True).set_input_files(photo)
-    expect(page.locator("#hint")).not_to_have_text("Drop, paste or pick a photo")
+    expect(page.locator("#hint")).to_have_text(photo.name)
+
+
+def hand_over(page, kind, name, media_type, content):
+    """No browser lets a test drop or paste a real file, so these two events are made."""
+    page.evaluate(
+        """([kind, name, type, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], name, {type}));
+            document.dispatchEvent(Object.assign(new Event(kind), {dataTransfer: data, clipboardData: data}));
+        }""",
+        [kind, name, media_type, list(content)],
+    )
+
+
+def press(page, button):
+    page.get_by_role("button", name=button).click()
 
 
 def answer(page, side):
+    expect(page.locator(f"#{side} .stale")).to_be_hidden()
     expect(page.locator(f"#{side} .timing")).to_contain_text("prompt tokens were cached")
     return page.locator(f"#{side} .answer").text_content()
+
+
+def copied_answer(page, language, folder):
+    press(page, language)
+    expect(page.locator("#snippet")).to_contain_text("curl" if language == "curl" else "OpenAI")
+    code = page.locator("#snippet").text_content()
+    assert "secret" not in code
+    program = "sh" if language == "curl" else sys.executable
+    environment = {**os.environ, "PTI_API_KEY": "secret"}
+    printed = subprocess.check_output([program], input=code.encode(), cwd=folder, env=environment)
+    if language == "curl":
+        return json.loads(printed)["choices"][0]["message"]["content"].strip()
+    return printed.decode().strip()
+
+
+def reply_with(page, choice_for):
+    """Stands in for a model that writes words."""
+
+    def reply(route):
+        chunk = {"choices": [choice_for(route.request.post_data_json)]}
+        route.fulfill(body=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+    page.route("**/completions", reply)
 
 
 def test_both_answers_and_a_slider_by_keyboard(page, case):
     pick(page)
     page.get_by_label("Question").press("Enter")
-    unsteered = answer(page, "unsteered")
-    assert answer(page, "steered") == case.text.strip() != unsteered
-    assert page.locator("#steered mark").count() > 0
+    plain = answer(page, "plain")
+    assert answer(page, "treated") == case.text.strip() != plain
+    expect(page.locator("#plain .applied")).to_have_text("Not steered.")
+    expect(page.locator("#treated .applied")).to_contain_text("Steered by first: ")
+    assert page.locator("#treated mark").count() > 0
 
     slider = page.get_by_label("Image value")
-    with page.expect_request("**/completions") as sent:
-        slider.press("Home")
-    assert sent.value.post_data_json["pti"]["image_value"] == float(slider.input_value()) < 0
-    assert answer(page, "steered") != case.text.strip()
-    with page.expect_request("**/completions") as sent:
-        page.get_by_label("Directions").select_option("second")
-    assert sent.value.post_data_json["pti"]["directions"] == "second"
-    assert answer(page, "unsteered") == unsteered
+    slider.press("Home")
+    expect(page.locator("#treated .applied")).to_contain_text(f"image value {slider.input_value()}")
+    assert answer(page, "treated") != case.text.strip()
+    page.get_by_label("Directions or preset").select_option("second")
+    page.get_by_label("Image value").press("End")
+    expect(page.locator("#treated .applied")).to_contain_text("Steered by second: ")
+    page.get_by_label("Directions or preset").select_option("unshifted")
+    expect(page.locator("#treated .applied")).to_have_text("Not steered.")
+    assert answer(page, "treated") == answer(page, "plain") == plain
+
+
+def test_a_slider_follows_the_mouse_from_zero_and_across_it(page):
+    page.get_by_label("Directions or preset").select_option("unshifted")
+    expect(page.locator("#advice")).to_have_text("At zero, nothing is steered.")
+    slider = page.get_by_label("Image value")
+    slider.scroll_into_view_if_needed()
+    box = slider.bounding_box()
+
+    def move_to(share):
+        page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=40)
+
+    move_to(0.5)
+    page.mouse.down()
+    for share, strength in [(0.75, 0.5), (0.5, 0), (0.25, -0.5)]:
+        move_to(share)
+        assert float(slider.input_value()) == pytest.approx(strength, abs=0.1)
+    page.mouse.up()
+
+
+def test_the_answers_and_the_code_are_of_one_request_or_say_that_they_are_not(page):
+    pick(page)
+    press(page, "Ask")
+    before = answer(page, "plain")
+    page.get_by_label("Question").fill("Another question")
+    for side in ["plain", "treated"]:
+        expect(page.locator(f"#{side} .stale")).to_be_visible()
+    page.get_by_label("Image value").press("ArrowLeft")
+    assert answer(page, "plain") != before
+    assert answer(page, "treated") == copied_answer(page, "curl", PHOTO.parent)
 
 
 @pytest.mark.parametrize("kind", ["drop", "paste"])
-def test_a_photo_may_be_dropped_or_pasted(page, case, kind):
-    page.evaluate(
-        """([kind, bytes]) => {
-            const data = new DataTransfer();
-            data.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
-            document.dispatchEvent(kind === "drop" ? new DragEvent(kind, {dataTransfer: data})
-                : new ClipboardEvent(kind, {clipboardData: data}));
-        }""",
-        [kind, list(PHOTO.read_bytes())],
-    )
+def test_a_photo_that_is_dropped_or_pasted_is_in_the_code(page, case, kind, tmp_path):
+    hand_over(page, kind, "image.png", "image/png", PHOTO.read_bytes())
     expect(page.locator("#preview")).to_be_visible()
-    page.get_by_role("button", name="Ask").click()
-    assert answer(page, "steered") == case.text.strip()
+    press(page, "Ask")
+    assert answer(page, "treated") == case.text.strip()
+    for language in ["curl", "Python"]:
+        assert copied_answer(page, language, tmp_path) == case.text.strip()
 
 
-def test_the_copied_code_gives_the_same_answer(page, tmp_path):
-    photo = shutil.copy(PHOTO, tmp_path / 'it\'s $a "photo".png')
-    pick(page, photo)
+def test_a_photo_may_be_picked_again_and_other_files_are_refused_at_once(page):
+    pick(page)
+    hand_over(page, "drop", "other.png", "image/png", OTHER_PHOTO.read_bytes())
+    expect(page.locator("#hint")).to_have_text("other.png")
+    # A browser reports no change if the field still has the same file.
+    assert page.get_by_label("Photo", exact=True).input_value() == ""
+    pick(page)
+    hand_over(page, "drop", "notes.txt", "text/plain", b"milk")
+    expect(page.locator("#photo-notice")).to_have_text("notes.txt is not a picture.")
+    expect(page.locator("#hint")).to_have_text(PHOTO.name)
+
+
+def test_the_copied_code_quotes_what_the_user_wrote(page, tmp_path):
+    pick(page, shutil.copy(PHOTO, tmp_path / 'it\'s $a "photo".png'))
     page.get_by_label("Question").fill('it\'s "url":"" $(false) `false` \\n\n%s é')
-    page.get_by_role("button", name="Ask").click()
-    shown = answer(page, "steered")
-
-    def run(language, program):
-        page.get_by_role("button", name=language).click()
-        code = page.evaluate("navigator.clipboard.readText()")
-        assert "secret" not in code
-        environment = {**os.environ, "PTI_API_KEY": "secret"}
-        return subprocess.check_output([program, "-c", code], cwd=tmp_path, env=environment)
-
-    assert json.loads(run("curl", "sh"))["choices"][0]["message"]["content"].strip() == shown
-    text, verification = run("Python", sys.executable).decode().strip().rsplit("\n", 1)
+    page.get_by_label("Check objects").select_option("mark")
+    press(page, "Ask")
+    shown = answer(page, "treated")
+    assert copied_answer(page, "curl", tmp_path) == shown
+    text, verification = copied_answer(page, "Python", tmp_path).rsplit("\n", 1)
     assert text.strip() == shown
     assert "objects" in verification
 
 
-def test_errors_come_in_words(blank, url):
-    blank.goto(url.removesuffix("v1"))
+def test_what_was_asked_and_set_too_early_is_kept(blank, origin):
+    blank.goto(origin)
     expect(blank.get_by_label("API key")).to_be_focused()
-    blank.keyboard.type("wröng\n")
+    give_key(blank, "wröng")
     expect(blank.locator("#notice")).to_have_text("The API key is wrong.")
+    pick(blank)
+    blank.get_by_label("Text key").press("Home")
+    press(blank, "Ask")
+    expect(blank.locator("#plain .timing")).to_have_text("Waiting for the server…")
+    give_key(blank, "secret")
+    answer(blank, "treated")
+    expect(blank.locator("#treated .applied")).to_contain_text("text key -1")
+    expect(blank.get_by_role("alert").filter(has_text="key")).to_have_count(0)
+
+
+def test_errors_come_in_words(blank):
     with serve("") as server:
         blank.goto(server.origin)
         expect(blank.locator("#advice")).to_contain_text("no directions")
-        blank.get_by_role("button", name="Ask").click()
-        expect(blank.locator("#notice")).to_have_text("Choose a photo first.")
-        pick(blank, FIXTURES / "answers.json")
-        blank.get_by_role("button", name="Ask").click()
-        expect(blank.locator("#unsteered .error")).to_contain_text("it is not a JPEG")
-    blank.get_by_role("button", name="Ask").click()
-    expect(blank.locator("#unsteered .error")).to_have_text("The server cannot be reached.")
+        press(blank, "Ask")
+        expect(blank.locator("#photo-notice")).to_have_text("Choose a photo first.")
+        pick(blank)
+        blank.get_by_label("Most tokens").fill("999999")
+        press(blank, "Ask")
+        expect(blank.locator("#plain .error")).to_contain_text("The server says: ")
+    press(blank, "Ask")
+    expect(blank.locator("#plain .error")).to_have_text("The server cannot be reached.")
 
 
-def test_text_stays_text_with_its_differences_marked_on_a_phone(page):
-    def reply(route):
-        word = "red" if route.request.post_data_json["pti"] else "big blue"
-        chunk = {"choices": [{"delta": {"content": f"<img src=x> A {word} cup. {'w' * 200}"}}]}
-        route.fulfill(body=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+def test_answers_that_were_cut_off_are_not_compared_and_are_asked_again(page):
+    def break_off(route):
+        word = "red" if route.request.post_data_json["pti"] else "blue"
+        route.fulfill(body=f"data: {json.dumps({'choices': [{'delta': {'content': word}}]})}\n\n")
+
+    page.route("**/completions", break_off)
+    pick(page)
+    press(page, "Ask")
+    expect(page.locator("#answers .error")).to_contain_text(["broke", "broke"])
+    expect(page.locator("#answers mark")).to_have_count(0)
+    page.unroute("**/completions")
+    page.get_by_label("Image value").press("ArrowLeft")
+    assert answer(page, "plain") != answer(page, "treated")
+    expect(page.locator("#answers .error")).to_have_text(["", ""])
+
+
+def test_a_slow_answer_can_be_stopped(page):
+    held = []
+    page.route("**/completions", lambda route: held.append(route))
+    pick(page)
+    press(page, "Ask")
+    press(page, "Stop")
+    expect(page.locator("#answers .timing")).to_have_text(["Stopped.", "Stopped."])
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+
+
+def test_on_a_phone_the_answers_come_into_view_and_text_stays_text(page):
+    def choice(request):
+        word = "red" if request["pti"] else "big blue"
+        return {"delta": {"content": f"<img src=x> A {word} cup. {'w' * 200}"}}
 
     page.set_viewport_size({"width": 340, "height": 700})
-    page.route("**/completions", reply)
+    reply_with(page, choice)
     pick(page)
-    page.get_by_role("button", name="Ask").click()
+    press(page, "Ask")
     expect(page.locator("#answers mark")).to_have_text(["big blue", "red"])
-    expect(page.locator("#steered .answer")).to_contain_text("<img src=x> A red cup.")
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    expect(page.locator("#plain .answer")).to_be_in_viewport()
+    expect(page.locator("#treated .answer")).to_contain_text("<img src=x> A red cup.")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
 def test_doubted_objects_are_underlined_and_each_has_its_confidence(page):
-    def reply(route):
-        action = route.request.post_data_json["verify"]
-        objects = [
-            {"text": "dog", "start": 5, "end": 8, "confidence": 0.97, "supported": True},
-            {"text": "teddy bear", "start": 15, "end": 25, "confidence": 0.08, "supported": False},
-        ]
-        choice = {"delta": {"content": " 🐕 A dog and a teddy bear."}}
-        if action == "mark":
-            choice["verification"] = {"objects": objects, "removed": []}
-        if action == "rewrite":
-            verification = {"objects": objects[:1], "removed": ["teddy bear"]}
-            choice = {"delta": {"content": " 🐕 A dog sleeps."}, "verification": verification}
-        route.fulfill(body=f"data: {json.dumps({'choices': [choice]})}\n\ndata: [DONE]\n\n")
-
-    page.route("**/completions", reply)
+    dog = {"text": "dog", "start": 5, "end": 8, "confidence": 0.97, "supported": True}
+    bear = {"text": "teddy bear", "start": 15, "end": 25, "confidence": 0.08, "supported": False}
+    plain = {"delta": {"content": " 🐕 A dog and a teddy bear."}}
+    choices = {
+        False: plain,
+        "mark": {**plain, "verification": {"objects": [dog, bear], "removed": []}},
+        "rewrite": {
+            "delta": {"content": " 🐕 A dog sleeps."},
+            "verification": {"objects": [dog], "removed": ["teddy bear"]},
+        },
+    }
+    reply_with(page, lambda request: choices[request["verify"]])
     pick(page)
-    page.get_by_role("button", name="Ask").click()
+    page.get_by_label("Check objects").select_option("mark")
+    press(page, "Ask")
     expect(page.locator("#answers u")).to_have_text(["teddy bear"])
     expect(page.locator("#answers li")).to_have_text(["dog 97%", "teddy bear 8%"])
     page.get_by_label("Check objects").select_option("rewrite")
     expect(page.locator("#answers li")).to_have_text(["dog 97%", "removed: teddy bear"])
     expect(page.locator("#answers mark")).to_have_text(["and a teddy bear", "sleeps"])
+
+
+def test_it_works_under_a_gateways_prefix(blank, origin, tmp_path):
+    nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not nginx:
+        pytest.skip("nginx is not installed")
+    port = free_port()
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    paths = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
+    server = f"listen 127.0.0.1:{port}; location /vision/ {{ proxy_pass {origin}/; }}"
+    config = tmp_path / "nginx.conf"
+    config.write_text(
+        f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"
+        f"http {{ access_log off; {paths} server {{ {server} }} }}"
+    )
+    with running([nginx, "-e", "stderr", "-c", config]):
+        wait_until(lambda: is_listening(port))
+        blank.goto(f"http://127.0.0.1:{port}/vision/")
+        give_key(blank, "secret")
+        pick(blank)
+        blank.get_by_label("Most tokens").fill("5")
+        press(blank, "Ask")
+        assert answer(blank, "treated") == copied_answer(blank, "curl", PHOTO.parent)
 
 
 def test_text_is_dark_on_light_or_light_on_dark(page):

@@ -18,11 +18,16 @@ macro_rules! asset {
 }
 
 /// Each one's path, type and text.
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "html", include_str!("index.html")),
     asset!("style.css", "css"),
     asset!("main.js", "javascript"),
-    asset!("pane.js", "javascript"),
+    asset!("state.js", "javascript"),
+    asset!("asking.js", "javascript"),
+    asset!("photo.js", "javascript"),
+    asset!("dom.js", "javascript"),
+    asset!("form.js", "javascript"),
+    asset!("cards.js", "javascript"),
     asset!("server.js", "javascript"),
     asset!("diff.js", "javascript"),
     asset!("marks.js", "javascript"),

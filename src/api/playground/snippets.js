@@ -1,20 +1,20 @@
-// The second answer's request as code. It reads the photo from its file, and the key from the environment.
+// A question as a request, and as code that sends it. The code reads the key from the environment.
 
-import { BASE, account } from "./server.js";
+import { BASE } from "./server.js";
 
-/** @typedef {{model: string, question: string, detail: string, tokens: number, pti: object | false, verify: string | false}} Question */
+/** @typedef {import("./state.js").Question} Question */
 
 /**
- * @param {Question} asked
- * @param {string} url
+ * @param {Question} question
+ * @param {string} url Of the photo.
  * @returns {object}
  */
-export function request({ model, question, detail, tokens, pti, verify }, url) {
+export function request({ model, text, detail, tokens, extra }, url) {
   const content = [
     { type: "image_url", image_url: { url, detail } },
-    { type: "text", text: question },
+    { type: "text", text },
   ];
-  return { model, messages: [{ role: "user", content }], temperature: 0, max_tokens: tokens, pti, verify };
+  return { model, messages: [{ role: "user", content }], temperature: 0, max_tokens: tokens, ...extra };
 }
 
 /**
@@ -26,49 +26,63 @@ function shellQuoted(text) {
 }
 
 /**
- * @param {Question} asked
- * @param {File} photo
+ * @param {Question} question
+ * @returns {string[]} Shell commands that print its request.
+ */
+function printRequest(question) {
+  const { url, type, name, isOnDisk } = question.photo;
+  const print = (/** @type {string} */ text) => `printf %s ${shellQuoted(text)}`;
+  if (!isOnDisk) return [print(JSON.stringify(request(question, url)))];
+  // Within a JSON string the quotes would be escaped, so no text can look like this.
+  const [before, after] = JSON.stringify(request(question, "")).split('"url":""');
+  return [print(`${before}"url":"data:${type};base64,`), `base64 < ${shellQuoted(name)} | tr -d '\\n'`, print(`"${after}`)];
+}
+
+/**
+ * @param {Question} question
+ * @param {boolean} hasKey
  * @returns {string}
  */
-export function curl(asked, photo) {
-  // Within a JSON string the quotes would be escaped, so no text can look like this.
-  const [before, after] = JSON.stringify(request(asked, "")).split('"url":""');
-  const key = account.key ? ' \\\n  -H "Authorization: Bearer $PTI_API_KEY"' : "";
+export function curl(question, hasKey) {
+  const key = hasKey ? ' \\\n  -H "Authorization: Bearer $PTI_API_KEY"' : "";
   return `{
-  printf %s ${shellQuoted(`${before}"url":"data:${photo.type || "image/jpeg"};base64,`)}
-  base64 < ${shellQuoted(photo.name)} | tr -d '\\n'
-  printf %s ${shellQuoted(`"${after}`)}
+  ${printRequest(question).join("\n  ")}
 } | curl ${shellQuoted(`${BASE}/chat/completions`)}${key} \\
   -H 'Content-Type: application/json' --data-binary @-
 `;
 }
 
 /**
- * @param {Question} asked
- * @param {File} photo
+ * @param {Question} question
+ * @param {boolean} hasKey
  * @returns {string}
  */
-export function python({ model, question, detail, tokens, pti, verify }, photo) {
+export function python({ photo, model, text, detail, tokens, extra }, hasKey) {
   const quoted = JSON.stringify;
-  return `import base64
-${account.key ? "import os\n" : ""}from pathlib import Path
-
+  const fileAsUrl = `${quoted(`data:${photo.type};base64,`)} + base64.b64encode(Path(${quoted(photo.name)}).read_bytes()).decode()`;
+  const imports = [
+    photo.isOnDisk ? "import base64\n" : "",
+    hasKey ? "import os\n" : "",
+    photo.isOnDisk ? "from pathlib import Path\n" : "",
+  ];
+  const fields = Object.entries(extra).map(([name, value]) => `${quoted(name)}: ${value ? quoted(value) : "False"}`);
+  const code = `${imports.join("")}
 from openai import OpenAI
 
-client = OpenAI(base_url=${quoted(BASE)}, api_key=${account.key ? 'os.environ["PTI_API_KEY"]' : '"unused"'})
-photo = base64.b64encode(Path(${quoted(photo.name)}).read_bytes()).decode()
-url = ${quoted(`data:${photo.type || "image/jpeg"};base64,`)} + photo
+client = OpenAI(base_url=${quoted(BASE)}, api_key=${hasKey ? 'os.environ["PTI_API_KEY"]' : '"unused"'})
+url = ${photo.isOnDisk ? fileAsUrl : quoted(photo.url)}
 content = [
     {"type": "image_url", "image_url": {"url": url, "detail": ${quoted(detail)}}},
-    {"type": "text", "text": ${quoted(question)}},
+    {"type": "text", "text": ${quoted(text)}},
 ]
 response = client.chat.completions.create(
     model=${quoted(model)},
     messages=[{"role": "user", "content": content}],
     temperature=0,
     max_tokens=${tokens},
-    extra_body={"pti": ${pti ? quoted(pti) : "False"}, "verify": ${verify ? quoted(verify) : "False"}},
+    extra_body={${fields.join(", ")}},
 )
 print(response.choices[0].message.content)
-${verify ? "print(response.choices[0].verification)\n" : ""}`;
+${extra.verify ? "print(response.choices[0].verification)\n" : ""}`;
+  return code.trimStart();
 }

@@ -1,0 +1,110 @@
+// Sends the page's requests, and keeps what comes of them in the state.
+
+import { listModels, streamChat } from "./server.js";
+import { request } from "./snippets.js";
+import { SIDES, currentQuestion, isCurrent, isPreset, state, update } from "./state.js";
+
+/** @typedef {import("./state.js").Answer} Answer */
+/** @typedef {import("./state.js").Side} Side */
+
+const RECONNECT_MILLISECONDS = 2000;
+const UNAUTHORIZED = 401;
+
+/** @type {Map<Side, AbortController>} */
+const running = new Map();
+let reconnection = 0;
+
+/** Learns the server's model and aliases. It keeps trying until it has them, or needs a key. */
+export async function connect() {
+  clearTimeout(reconnection);
+  try {
+    const [{ id: model }, ...others] = await listModels(state.key);
+    const aliases = new Map(others.map(({ id, pti }) => [id.slice(model.length + 1), pti]));
+    // The plain answer shows that one already.
+    aliases.delete("off");
+    update({ model, aliases, needsKey: false, serverNotice: "" });
+    if (!aliases.has(state.form.alias)) {
+      const defaultFile = [...aliases.keys()].find((alias) => !isPreset(alias));
+      update({ form: { ...state.form, alias: defaultFile ?? "" } });
+    }
+    catchUp();
+  } catch (error) {
+    const { message, cause } = /** @type {Error} */ (error);
+    update({ serverNotice: message, needsKey: cause === UNAUTHORIZED });
+    if (!state.needsKey) reconnection = setTimeout(connect, RECONNECT_MILLISECONDS);
+  }
+}
+
+/** If the model is still loading, they are asked once it has. */
+export function askBoth() {
+  update({ hasAsked: true });
+  SIDES.forEach(ask);
+}
+
+/** Asks again for each answer that is out of date, or that did not reach its end. */
+export function catchUp() {
+  if (!state.hasAsked) return;
+  for (const side of SIDES) {
+    const phase = state[side]?.phase;
+    if (!isCurrent(side) || phase === "failed" || phase === "stopped") ask(side);
+  }
+}
+
+export function stop() {
+  for (const side of SIDES) {
+    const answer = state[side];
+    running.get(side)?.abort();
+    if (answer?.phase === "running") update({ [side]: { ...answer, phase: "stopped" } });
+  }
+}
+
+/** @param {Side} side */
+async function ask(side) {
+  const question = currentQuestion(side);
+  if (!question) return;
+  running.get(side)?.abort();
+  const controller = new AbortController();
+  running.set(side, controller);
+  const started = performance.now();
+
+  /** @type {Answer} */
+  let answer = { question, phase: "running", content: "" };
+  const show = (/** @type {Partial<Answer>} */ changes) => {
+    answer = { ...answer, ...changes };
+    if (!controller.signal.aborted) update({ [side]: answer });
+  };
+  show({});
+  try {
+    for await (const chunk of streamChat(request(question, question.photo.url), state.key, controller.signal)) {
+      show(withChunk(answer, chunk, (performance.now() - started) / 1000));
+    }
+    show({ phase: "done" });
+  } catch (error) {
+    const { message, cause } = /** @type {Error} */ (error);
+    show({ phase: "failed", error: message });
+    if (cause === UNAUTHORIZED) update({ needsKey: true });
+  }
+}
+
+/**
+ * @param {Answer} before
+ * @param {import("./server.js").Chunk} chunk
+ * @param {number} seconds Since it was asked.
+ * @returns {Answer}
+ */
+function withChunk(before, { choices, usage, pti }, seconds) {
+  const answer = { ...before, seconds, usage: usage ?? before.usage };
+  if (answer.applied === undefined) answer.applied = pti;
+  const choice = choices?.[0];
+  if (!choice) return answer;
+  answer.content += choice.delta.content ?? "";
+  answer.isCut ||= choice.finish_reason === "length";
+  if (choice.delta.content || choice.finish_reason) answer.firstTokenSeconds ??= seconds;
+  if (choice.verification) {
+    answer.verification = {
+      objects: [...(before.verification?.objects ?? []), ...choice.verification.objects],
+      removed: [...(before.verification?.removed ?? []), ...choice.verification.removed],
+    };
+  }
+  return answer;
+}

@@ -1,0 +1,60 @@
+// Draws all of the page but the answers.
+
+import { element, field, set } from "./dom.js";
+import { STRENGTHS, canSteer, isPreset, state, storedStrengths, strengths } from "./state.js";
+
+/** The server takes no strength beyond this. */
+const STRONGEST = 4;
+
+export function drawForm() {
+  const { photo, question, detail, tokens, verify, alias } = state.form;
+  set(element("model"), { textContent: state.model });
+  set(element("notice"), { textContent: state.serverNotice });
+  set(element("photo-notice"), { textContent: state.photoNotice });
+  drawKeyForm();
+
+  set(element("hint"), { textContent: photo?.name ?? "Drop, paste or pick a photo", hidden: Boolean(photo?.canBeShown) });
+  set(element("preview"), photo?.canBeShown ? { src: photo.url, hidden: false } : { hidden: true });
+  set(element("question"), { value: question });
+  set(element("detail"), { value: detail });
+  if (!Object.is(field("tokens").valueAsNumber, tokens)) field("tokens").valueAsNumber = tokens;
+  set(element("verify-as-preset"), { hidden: !isPreset(alias), disabled: !isPreset(alias) });
+  set(element("verify"), { value: verify });
+  drawAliases();
+  drawSliders();
+
+  set(element("snippet"), { textContent: state.copied?.code ?? "", hidden: !state.copied });
+  set(element("copied"), { textContent: state.copied?.notice ?? "" });
+}
+
+function drawKeyForm() {
+  const appears = state.needsKey && element("key-form").hidden;
+  set(element("key-form"), { hidden: !state.needsKey });
+  if (appears) field("key").focus();
+}
+
+function drawAliases() {
+  const names = [...state.aliases.keys()];
+  const files = names.filter((name) => !isPreset(name));
+  const options = files.length ? files.map((name) => new Option(name, name)) : [new Option("None", "")];
+  options.push(...names.filter(isPreset).map((name) => new Option(`Preset: ${name}`, name)));
+  const list = /** @type {HTMLSelectElement} */ (element("alias"));
+  const texts = (/** @type {HTMLOptionElement[]} */ own) => own.map((option) => option.text).join("\n");
+  if (texts([...list.options]) !== texts(options)) list.replaceChildren(...options);
+  set(list, { value: state.form.alias });
+}
+
+function drawSliders() {
+  const cannotSteer = Boolean(state.model) && !canSteer();
+  const stored = storedStrengths();
+  const current = strengths();
+  for (const name of STRENGTHS) {
+    const reach = Math.min(STRONGEST, Math.floor(Math.abs(stored[name])) + 1);
+    set(field(name), { min: `${-reach}`, max: `${reach}`, value: `${current[name]}`, disabled: cannotSteer });
+    set(field(name).nextElementSibling, { textContent: current[name].toFixed(2) });
+  }
+  let advice = "";
+  if (cannotSteer) advice = "This server has no directions, so it cannot steer.";
+  else if (state.model && Object.values(current).every((strength) => strength === 0)) advice = "At zero, nothing is steered.";
+  set(element("advice"), { textContent: advice });
+}
