@@ -1,6 +1,6 @@
 //! The real 256M model, from the hub.
 
-use std::io::{Cursor, Write};
+use std::io::Cursor;
 
 use image::{ImageFormat, Rgb, RgbImage};
 use serde_json::json;
@@ -18,17 +18,8 @@ fn disc(colour: [u8; 3]) -> Vec<u8> {
 
 #[test]
 fn streams_a_steered_answer_about_a_picture() {
-    let server =
-        match Server::start(&mut pti("serve --model HuggingFaceTB/SmolVLM-256M-Instruct --port 0"))
-        {
-            Ok(server) => server,
-            Err(log) if log.contains("the hub refused it") => {
-                // Not `eprintln!`, whose output the harness hides when a test passes.
-                return writeln!(std::io::stderr(), "SKIPPED: the hub refused the model\n{log}")
-                    .unwrap();
-            }
-            Err(log) => panic!("{log}"),
-        };
+    let mut serve = pti("serve --model HuggingFaceTB/SmolVLM-256M-Instruct --port 0");
+    let server = Server::start(&mut serve).unwrap();
     for (name, colour) in [("red", [220, 20, 20]), ("blue", [20, 20, 220])] {
         let question = json!({"type": "text", "text": "What color is the circle?"});
         let messages =
