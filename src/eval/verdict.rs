@@ -99,6 +99,11 @@ impl Verdict {
             _ if f1.high < 0.0 => {
                 (Finding::Harms, "It loses F1, and does not beat cutting captions short.")
             }
+            _ if recall.low > 0.0 => (
+                Finding::NoEffect,
+                "It names more of the real objects, but is not shown to invent less.",
+            ),
+            _ if recall.value >= 0.0 => (Finding::NoEffect, "It is not shown to invent less."),
             _ => (Finding::NoEffect, "It cannot be told from cutting captions short."),
         };
         let random = random

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::glossary::{self, Glossary};
 use super::{
     Benchmark, Confusion, Label, Scores, confuse, harmonic_mean, named, percent, rates, words,
 };
@@ -208,6 +209,10 @@ fn said(answer: &str) -> Option<bool> {
 impl Benchmark for Amber {
     fn name(&self) -> &'static str {
         "AMBER"
+    }
+
+    fn glossary(&self) -> Glossary {
+        glossary::AMBER
     }
 
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {

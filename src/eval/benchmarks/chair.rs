@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::glossary::{self, Glossary};
 use super::judged::Judged;
 use super::mentions::Mention;
 use super::{Benchmark, Reader, Scores, harmonic_mean, named, percent, words};
@@ -226,6 +227,10 @@ impl Benchmark for Chair {
     }
 
     /// A photo has one question.
+    fn glossary(&self) -> Glossary {
+        glossary::CHAIR
+    }
+
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
         self.caption(answers[0].0, answers[0].1).counts(usize::MAX).into()
     }

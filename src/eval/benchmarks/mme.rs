@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use image::ImageFormat;
 use serde::Deserialize;
 
+use super::glossary::{self, Glossary};
 use super::{Benchmark, Label, Scores, percent};
 use crate::eval::Item;
 use crate::files::{has_extension, list, read_lines, read_records};
@@ -85,6 +86,10 @@ fn said(answer: &str) -> Option<bool> {
 impl Benchmark for Mme {
     fn name(&self) -> &'static str {
         "MME"
+    }
+
+    fn glossary(&self) -> Glossary {
+        glossary::MME
     }
 
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {

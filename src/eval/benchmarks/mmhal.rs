@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::glossary::{self, Glossary};
 use super::{Benchmark, Scores, named, percent, words};
 use crate::eval::answering::Client;
 use crate::eval::{Answers, Item};
@@ -151,6 +152,10 @@ impl Benchmark for Mmhal {
     }
 
     /// Four counts, and then for each kind of question the number judged and their ratings.
+    fn glossary(&self) -> Glossary {
+        glossary::MMHAL
+    }
+
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
         let mut counts = vec![0.0; 4 + 2 * self.kinds.len()];
         for &(item, answer) in answers {

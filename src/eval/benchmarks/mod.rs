@@ -3,6 +3,7 @@
 
 mod amber;
 mod chair;
+mod glossary;
 mod judged;
 mod mentions;
 mod mme;
@@ -32,6 +33,8 @@ pub trait Benchmark {
 
     /// The first that is a number decides the verdict, and more of it is better.
     fn scores(&self, counts: &[f64]) -> Scores;
+
+    fn glossary(&self) -> glossary::Glossary;
 
     /// What a right answer would hold.
     fn truth(&self, item: &Item) -> String;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Deserialize;
 
+use super::glossary::{self, Glossary};
 use super::{Benchmark, Confusion, Label, Scores, confuse, named, percent, rates};
 use crate::eval::Item;
 use crate::files::read_records;
@@ -53,6 +54,10 @@ fn says_yes(answer: &str) -> bool {
 impl Benchmark for Pope {
     fn name(&self) -> &'static str {
         "POPE"
+    }
+
+    fn glossary(&self) -> Glossary {
+        glossary::POPE
     }
 
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {

@@ -37,6 +37,7 @@ impl Report<'_> {
             "marks": Value::from_iter(self.marks.iter().map(ToString::to_string)),
             "is_model_judged": self.benchmark.as_chair().is_some_and(Chair::is_model_judged),
             "table": table,
+            "glossary": self.benchmark.glossary(),
             "legend": Value::from_iter(self.legend()),
             "plot": self.benchmark.axes().and_then(|axes| plot(&self.comparison, axes)),
             "photos": Value::from_iter(by_photo(self.items).iter().take(PHOTOS_SHOWN).map(|group| self.example(group))),
