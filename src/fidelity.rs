@@ -67,7 +67,8 @@ impl Fidelity {
 impl fmt::Display for Fidelity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { positions, same_top, divergence } = *self;
-        let (share, mean) = (same_top as f64 / positions as f64, divergence / positions as f64);
+        let share = same_top as f64 / positions as f64;
+        let mean = divergence / positions as f64;
         write!(
             f,
             "same top token at {:.1}% of {positions} positions, mean KL {mean:.5}",
@@ -107,7 +108,8 @@ mod tests {
 
     #[test]
     fn it_averages_the_divergence_from_the_reference() {
-        let (mut fidelity, logits) = (Fidelity::default(), |p: [f32; 2]| p.map(|p| p.ln() + 3.0));
+        let mut fidelity = Fidelity::default();
+        let logits = |p: [f32; 2]| p.map(|p| p.ln() + 3.0);
         fidelity.count(&logits([0.8, 0.2]), &logits([0.4, 0.6]));
         fidelity.count(&logits([0.3, 0.7]), &logits([0.3, 0.7]));
         // (0.8 ln 2 + 0.2 ln 1/3) / 2

@@ -14,8 +14,8 @@ pub struct Journal(Mutex<File>);
 impl Journal {
     pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Self, Vec<T>)> {
         let open = || {
-            let (mut file, mut bytes) =
-                (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
+            let mut file = File::options().read(true).append(true).create(true).open(path)?;
+            let mut bytes = Vec::new();
             file.try_lock().context("another run is using it")?;
             file.read_to_end(&mut bytes)?;
             let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);

@@ -74,7 +74,8 @@ pub async fn receive(
     let request_timeout = limits.request_timeout;
     check_size(body.size_hint().lower(), limits)?;
     let all = async {
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|error| refuse(format!("cannot be read: {error}")))?;
             check_size((bytes.len() + chunk.len()) as u64, limits)?;
@@ -124,7 +125,9 @@ pub struct Extent {
 
 /// It builds nothing, because two bytes of JSON can take a hundred once they are parsed.
 pub fn measure(json: &[u8]) -> Extent {
-    let (mut extent, mut depth, mut in_string) = (Extent { depth: 0, values: 1 }, 0usize, false);
+    let mut extent = Extent { depth: 0, values: 1 };
+    let mut depth = 0usize;
+    let mut in_string = false;
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {

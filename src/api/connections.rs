@@ -29,7 +29,8 @@ pub struct Connections(watch::Sender<()>);
 impl Connections {
     /// It goes on accepting while the server drains, so that probes and clients get a 503.
     pub fn accept(mut listener: TcpListener, app: Arc<App>) -> Self {
-        let (open, routes) = (watch::Sender::new(()), router(app.clone()));
+        let open = watch::Sender::new(());
+        let routes = router(app.clone());
         let connections = Self(open.clone());
         tokio::spawn(async move {
             loop {

@@ -75,7 +75,8 @@ impl Delivery {
     }
 
     pub fn stream(self, mut narrator: impl Narrator) -> Response {
-        let (opening, silence) = (narrator.opening(), self.app.settings.stream_keep_alive);
+        let opening = narrator.opening();
+        let silence = self.app.settings.stream_keep_alive;
         let rest = stream::unfold(Some((self, narrator)), |state| async {
             let (mut delivery, mut narrator) = state?;
             Some(match delivery.next().await {
@@ -120,8 +121,9 @@ impl Delivery {
     }
 
     fn count(&mut self, update: &Update) {
-        let (totals, metrics, age) =
-            (&mut self.totals, &self.app.metrics, update.at - self.log.started);
+        let totals = &mut self.totals;
+        let metrics = &self.app.metrics;
+        let age = update.at - self.log.started;
         if totals.first_token.is_none() {
             totals.first_token = Some(age);
             metrics.first_token.observe(age.as_secs_f64());

@@ -122,7 +122,8 @@ impl IntoResponse for ApiError {
             }
             _ => None,
         };
-        let (headers, reason) = (advice.map(|header| [header]), Extension(self.reason()));
+        let headers = advice.map(|header| [header]);
+        let reason = Extension(self.reason());
         (self.status, headers, reason, Json(self.body())).into_response()
     }
 }

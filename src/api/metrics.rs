@@ -172,12 +172,14 @@ impl Metrics {
 }
 
 pub async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let (metrics, load) = (&app.metrics, app.load());
+    let metrics = &app.metrics;
+    let load = app.load();
     metrics.waiting.set(app.admission.waiting(load.running) as f64);
     metrics.running.set(load.running as f64);
     metrics.cache_usage.iter().for_each(|gauge| gauge.set(load.cache_usage));
     if let Some(service) = app.service.get() {
-        let (tokens, blocks) = (BLOCK_TOKENS.to_string(), service.cache_blocks().to_string());
+        let tokens = BLOCK_TOKENS.to_string();
+        let blocks = service.cache_blocks().to_string();
         metrics.cache_config.with_label_values(&[&*tokens, &blocks, "True"]).set(1.0);
     }
     metrics.queued_bytes.set(app.admission.bytes() as f64);

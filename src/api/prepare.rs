@@ -120,7 +120,8 @@ async fn off_thread<T: Send + 'static>(
     turns: u32,
     work: impl FnOnce(&App) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let (app, turn) = (app.clone(), queue.clone().acquire_many_owned(turns).await);
+    let app = app.clone();
+    let turn = queue.clone().acquire_many_owned(turns).await;
     let done = tokio::task::spawn_blocking(move || {
         // Held here, because this work goes on if the client leaves.
         let _turn = turn;

@@ -59,7 +59,8 @@ pub struct Checked {
 pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
     let Asked { mut fields, mut input, format, tools } = asked;
     let service = app.loaded()?;
-    let (catalog, vocabulary) = (service.catalog(), &service.prompter.vocabulary);
+    let catalog = service.catalog();
+    let vocabulary = &service.prompter.vocabulary;
     let (model, alias) = models::resolve(app, &catalog.library, fields.model.as_deref())?;
     let mut defaults = catalog.defaults_for(alias);
     if let Input::Raw(_) = input {
@@ -72,7 +73,8 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
         fields.check_ends_freely()?;
     }
 
-    let (mut answer_start, mut has_images) = (None, false);
+    let mut answer_start = None;
+    let mut has_images = false;
     match &mut input {
         Input::Messages(messages) => {
             answer_start = fields.continues()?.then(|| messages.take_answer_start()).transpose()?;
@@ -147,13 +149,15 @@ pub fn start(
     files: Vec<Vec<ImageFile>>,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {
-    let (service, param) = (app.loaded()?, input.param());
-    let (vocabulary, context_length) =
-        (&service.prompter.vocabulary, service.prompter.context_length);
+    let service = app.loaded()?;
+    let param = input.param();
+    let vocabulary = &service.prompter.vocabulary;
+    let context_length = service.prompter.context_length;
     let conversation = read(service, input, files)?;
     let job = service.prepare(&conversation, options, &catalog);
     let job = job.map_err(|refusal| refuse(refusal, param, service))?;
-    let (options, prompt_tokens) = (&job.options, job.given_tokens());
+    let options = &job.options;
+    let prompt_tokens = job.given_tokens();
     let stopping =
         fields.stopping(vocabulary, prompt_tokens, context_length, job.cache_room(), &defaults)?;
     let streamed = fields.stream == Some(true);

@@ -91,8 +91,8 @@ impl Bench<'_> {
             schema_to_plain: to_plain(Kind::Schema),
         };
         // So that a run that is cut short still tells something.
-        let (first_token_ms, total) =
-            (row.first_token_ms.median, row.total_tokens_per_second.median);
+        let first_token_ms = row.first_token_ms.median;
+        let total = row.total_tokens_per_second.median;
         tracing::info!("first token in {first_token_ms:.0} ms, {total:.1} tokens/s in all");
         Ok(row)
     }
@@ -131,8 +131,9 @@ impl Bench<'_> {
             self.work.detail,
             Message::DESCRIBE,
         )])?;
-        let (prompt_tokens, tokens, context) =
-            (prompt.tokens.len(), self.work.tokens, self.prompter.context_length);
+        let prompt_tokens = prompt.tokens.len();
+        let tokens = self.work.tokens;
+        let context = self.prompter.context_length;
         ensure!(
             prompt_tokens + tokens <= context,
             "--tokens and the prompt's {prompt_tokens} exceed the context of {context}"

@@ -20,11 +20,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let placement = args.device.placement()?;
-    let (device, mut out) = (placement.open()?, std::io::stdout());
+    let device = placement.open()?;
+    let mut out = std::io::stdout();
     let floats = [DType::BF16, DType::F16, DType::F32].map(Precision::Float);
     let precisions =
         placement.precision.map_or([&floats[..], &[Precision::Int8]].concat(), |own| vec![own]);
-    let (mut checks, mut failures) = (0, 0);
+    let mut checks = 0;
+    let mut failures = 0;
     let mut row = |[kernels, dtype, operation, shape, error, limit, result]: [&str; 7]| {
         writeln!(
             out,
@@ -42,8 +44,8 @@ pub fn run(args: Args) -> Result<()> {
                     ),
                     Err(error) => ("-".into(), format!("FAILED: {error}")),
                 };
-                let (operation, limit) =
-                    (format!("{:?}", outcome.operation), format!("{:.0e}", outcome.tolerance));
+                let operation = format!("{:?}", outcome.operation);
+                let limit = format!("{:.0e}", outcome.tolerance);
                 row([
                     kernels.name(),
                     precision.name(),
@@ -53,7 +55,8 @@ pub fn run(args: Args) -> Result<()> {
                     &limit,
                     &result,
                 ])?;
-                (checks, failures) = (checks + 1, failures + usize::from(!outcome.passes()));
+                checks += 1;
+                failures += usize::from(!outcome.passes());
             }
         }
     }

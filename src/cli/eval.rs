@@ -216,8 +216,8 @@ pub fn run(command: Command) -> Result<()> {
             common.evaluate(Mme::read(&data, &subsets)?, Custom { id_key: "id", ..YES_OR_NO })
         }
         Command::Mmhal { questions, images, judge, common } => {
-            let ((mut mmhal, items), judge) =
-                (Mmhal::read(&questions, images.folder()?)?, judge.connect()?);
+            let (mut mmhal, items) = Mmhal::read(&questions, images.folder()?)?;
+            let judge = judge.connect()?;
             let mut answered = common.answer(mmhal.name(), items, images.for_run(OPEN))?;
             mmhal.judge(
                 &judge,
@@ -294,15 +294,13 @@ impl Common {
                 .map(|(local, settings)| (Box::new(local) as _, settings))?,
             Some(url) => {
                 let client = Client::new(url, self.api_key.clone())?;
-                let (remote, mut settings) = (
-                    Remote::connect(
-                        client,
-                        self.served_model_name.clone(),
-                        asking,
-                        self.concurrency.get(),
-                    )?,
-                    trial::settings(asking)?,
-                );
+                let remote = Remote::connect(
+                    client,
+                    self.served_model_name.clone(),
+                    asking,
+                    self.concurrency.get(),
+                )?;
+                let mut settings = trial::settings(asking)?;
                 settings.extend([
                     ("url".into(), remote.client.address().into()),
                     ("model".into(), remote.model.clone().into()),

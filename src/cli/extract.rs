@@ -101,8 +101,8 @@ fn for_vti(args: &Args, pairs: &Path) -> Result<()> {
         trials: args.trials.get(),
         masked: args.mask_ratio,
     };
-    let (progress, mut rng) =
-        (Progress::new(pairs.len(), "photos"), ChaCha8Rng::seed_from_u64(args.seed));
+    let progress = Progress::new(pairs.len(), "photos");
+    let mut rng = ChaCha8Rng::seed_from_u64(args.seed);
     extractor
         .run(&pairs, args.components, &mut rng, move || progress.advance())?
         .write(&args.out, &model.identity)?;
@@ -112,7 +112,8 @@ fn for_vti(args: &Args, pairs: &Path) -> Result<()> {
 
 fn for_pti(args: &Args) -> Result<()> {
     let Labels { photos, categories } = args.labels.read()?;
-    let (photos, mut names) = (args.choose(photos)?, Objects::common());
+    let photos = args.choose(photos)?;
+    let mut names = Objects::common();
     names.include(&categories);
     files::check_writable(&args.out)?;
     let (model, prompter) = args.model.load()?;

@@ -44,7 +44,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let ((model, prompter), (reference, _)) = (args.model.load()?, args.model.in_f32().load()?);
+    let (model, prompter) = args.model.load()?;
+    let (reference, _) = args.model.in_f32().load()?;
     let shift = Library::load(args.directions.as_slice(), &model.identity)?.default_shift();
     let shift = shift.map(|shift| {
         let stored = Some(shift.strengths).filter(|&stored| stored != Strengths::default());
@@ -55,7 +56,8 @@ pub fn run(args: Args) -> Result<()> {
         anyhow::Ok(prompter.prepare(&[Message::about(picture, args.detail, Message::DESCRIBE)])?)
     };
     let prompt = |path| prompt(path).with_context(|| format!("cannot use {}", path.display()));
-    let (ends, tokens) = (&prompter.vocabulary.turn_ends, args.tokens.get().into());
+    let ends = &prompter.vocabulary.turn_ends;
+    let tokens = args.tokens.get().into();
     let steered = shift.iter().map(|shift| ("steered", Some(shift)));
     for (name, shift) in [("unsteered", None)].into_iter().chain(steered) {
         let mut fidelity = Fidelity::default();

@@ -123,7 +123,8 @@ pub fn run(args: Args) -> Result<()> {
     directions.provenance.insert(TUNING.into(), outcome.clone());
     directions.provenance.insert(SCORES.into(), scores.to_string());
     directions.write(&args.out)?;
-    let (file, strengths) = (args.out.display(), directions.strengths);
+    let file = args.out.display();
+    let strengths = directions.strengths;
     Ok(writeln!(std::io::stdout(), "{report}\n{outcome}\n{file} stores {strengths}.")?)
 }
 

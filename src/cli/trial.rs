@@ -134,7 +134,8 @@ impl TrialArgs {
             self.decoding == Method::Beam || self.beams.is_none(),
             "--beams goes with --decoding beam"
         );
-        let (temperature, top_p) = (self.temperature.unwrap_or(1.0), self.top_p.unwrap_or(0.9));
+        let temperature = self.temperature.unwrap_or(1.0);
+        let top_p = self.top_p.unwrap_or(0.9);
         ensure!((0.0..=2.0).contains(&temperature), "--temperature must be from 0 to 2");
         let decoding = match self.decoding {
             Method::Greedy => Decoding::Greedy,

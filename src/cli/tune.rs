@@ -118,8 +118,8 @@ pub fn run(args: Args) -> Result<()> {
     let report = Report::new(&*scorer, for_report, &answers, run.settings());
     report.write(&args.out)?;
 
-    let (tried, rows) =
-        (format!("{} arms on {} photos", specs.len(), for_choice.len()), &report.comparison.rows);
+    let tried = format!("{} arms on {} photos", specs.len(), for_choice.len());
+    let rows = &report.comparison.rows;
     let is_confirmed = |_: &Arm| {
         report.comparison.verdicts[0].finding == Finding::Helps
             && -rows[1].minus(&rows[0], Chair::F1).value <= args.max_f1_loss

@@ -137,13 +137,14 @@ fn layer_range(layers: Layers, [first, last]: [usize; 2], count: usize) -> Range
 /// best. `own` is the first lane, and `other` the second, if there is one.
 fn contrast(request: &Request, mut lanes: Vec<Output>, weight: f32, beta: f32) -> Output {
     let mut output = lanes.remove(0);
-    let (own, other) = (&mut output.logits, lanes.first().map(|lane| &lane.logits));
+    let own = &mut output.logits;
+    let other = lanes.first().map(|lane| &lane.logits);
     // These may forbid all that are left, and the best of the rest must then serve.
     let is_constrained = request.grammar.is_some()
         || request.thought_end.is_some()
         || request.stopping.min_tokens > 0;
-    let (floor, cut) =
-        (likeliest(own).1 + beta.ln(), if is_constrained { -1e4 } else { f32::NEG_INFINITY });
+    let floor = likeliest(own).1 + beta.ln();
+    let cut = if is_constrained { -1e4 } else { f32::NEG_INFINITY };
     for (token, logit) in own.iter_mut().enumerate() {
         let gain = other.map_or(0.0, |other| weight * (*logit - other[token]));
         *logit += if *logit < floor { cut } else { gain };

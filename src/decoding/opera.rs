@@ -238,8 +238,8 @@ impl Retrospect {
     ) -> Progress {
         let ruled_out =
             Output { logits: vec![f32::NEG_INFINITY; outputs[0].logits.len()], notes: Vec::new() };
-        let (mut scores, mut columns) =
-            (vec![ruled_out; self.now.trails.len()], vec![Vec::new(); self.now.trails.len()]);
+        let mut scores = vec![ruled_out; self.now.trails.len()];
+        let mut columns = vec![Vec::new(); self.now.trails.len()];
         let mut trails = Vec::new();
         for (&(beam, token, logit), output) in candidates.iter().zip(outputs) {
             let mut trail = self.now.trails[beam].then(token);
@@ -252,8 +252,8 @@ impl Retrospect {
         self.now.leaned_on = columns.iter().map(|own| mode(own)).collect();
         if let Some(index) = self.rollback() {
             self.past.truncate(index + 1);
-            (self.now, self.branches) =
-                (self.past.pop_back().expect("it is in the past"), Branches::Revisited);
+            self.now = self.past.pop_back().expect("it is in the past");
+            self.branches = Branches::Revisited;
             return Progress {
                 next: Next::Rewind(
                     self.now.trails.iter().map(|trail| trail.tokens.clone()).collect(),

@@ -102,8 +102,8 @@ impl Hook for Steering {
 
     /// The head is linear, so mixing its inputs mixes its logits.
     fn before_head(&self, row: &Tensor, notes: &mut Notes) -> Result<Option<Tensor>> {
-        let (mean, mix) =
-            (Tensor::stack(&std::mem::take(notes), 0)?.mean(0)?, f64::from(self.settings.mix));
+        let mean = Tensor::stack(&std::mem::take(notes), 0)?.mean(0)?;
+        let mix = f64::from(self.settings.mix);
         ((row * (1.0 - mix))? + (mean * mix)?).map(Some)
     }
 }

@@ -179,7 +179,8 @@ impl Engine {
     ) -> usize {
         let branches = beams.map_or(1, |beams| beams.count);
         let Some(method) = method else { return self.limits.room(prompt, 1, branches) };
-        let (lanes, branches) = (method.lanes(), branches * method.branches_per_beam());
+        let lanes = method.lanes();
+        let branches = branches * method.branches_per_beam();
         lanes
             .iter()
             .map(|lane| self.limits.room(&lane.prompt, lanes.len(), branches))

@@ -135,8 +135,9 @@ mod tests {
             ),
         ];
         for (sampling, weights) in cases {
-            let (mut rng, mut logits, mut counts) =
-                (ChaCha8Rng::seed_from_u64(1), logits(), [0.0; 4]);
+            let mut rng = ChaCha8Rng::seed_from_u64(1);
+            let mut logits = logits();
+            let mut counts = [0.0; 4];
             Adjustments { biases: &sampling.logit_bias, ..Default::default() }.apply(&mut logits);
             for _ in 0..20_000 {
                 counts[sampling.filters(&mut rng).pick(&logits) as usize] += 1.0 / 20_000.0;

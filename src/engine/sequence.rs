@@ -148,7 +148,8 @@ impl Sequence {
 
     /// Where the stretch of a branch that can be computed without a pause ends.
     pub fn goal(&self, branch: usize) -> usize {
-        let (length, computed) = (self.branches[branch].len(), self.branches[branch].computed);
+        let length = self.branches[branch].len();
+        let computed = self.branches[branch].computed;
         // An answer stays out of the stem's steps, since their blocks are published.
         let has_answer = length > self.prompt.tokens.len();
         let must_pause = !self.sealed && (self.pauses_after_stem || has_answer);

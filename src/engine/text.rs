@@ -55,7 +55,9 @@ mod tests {
             ),
             stop in "[abé]{1,4}",
         ) {
-            let (mut stream, mut joined, mut stopped) = (TextStream::default(), String::new(), false);
+            let mut stream = TextStream::default();
+            let mut joined = String::new();
+            let mut stopped = false;
             for (index, token) in tokens.iter().enumerate() {
                 let (text, met) = stream.push(token, std::slice::from_ref(&stop), index + 1 == tokens.len());
                 joined += &text;
@@ -72,7 +74,8 @@ mod tests {
 
     #[test]
     fn text_is_held_no_longer_than_needed() {
-        let (mut stream, stops) = (TextStream::default(), ["END".to_owned()]);
+        let mut stream = TextStream::default();
+        let stops = ["END".to_owned()];
         let mut push = |bytes: &[u8]| stream.push(bytes, &stops, false).0;
         assert_eq!(
             [push(b"an E"), push(b"N"), push(b"T \xf0\x9f"), push(b"\x98\x80")],

@@ -169,7 +169,8 @@ impl Worker {
 
     fn draw(&mut self, ready: &[Ready]) -> Result<()> {
         let rows: HashMap<_, _> = ready.iter().map(|own| (own.piece.of.group, own.row)).collect();
-        let (mut ids, mut draws) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut draws = Vec::new();
         for (index, group) in self.scheduler.running.iter_mut().enumerate() {
             let id = group.id;
             if let Some(draw) = rows.get(&index).and_then(|&row| group.draw(row)) {

@@ -83,7 +83,8 @@ impl Comparison {
 
     /// With no `draws`, there are figures and no intervals.
     pub fn new(benchmark: &dyn Benchmark, items: &[Item], arms: &[Answers], draws: usize) -> Self {
-        let (groups, mut rng) = (by_photo(items), ChaCha8Rng::seed_from_u64(0));
+        let groups = by_photo(items);
+        let mut rng = ChaCha8Rng::seed_from_u64(0);
         let photos = groups.len();
         let drawn =
             (0..draws).map(|_| Vec::from_iter((0..photos).map(|_| rng.random_range(0..photos))));
@@ -118,8 +119,8 @@ impl Comparison {
         // Marks alone leave the answers as they were, so there is nothing to compare.
         let only_marks = |arm: &Answers| arm.is_marking && arm.texts == arms[0].texts;
         for arm in arms[1..].iter().filter(|arm| !is_random(arm) && !only_marks(arm)) {
-            let (own, random) =
-                (row(arm), arms.iter().find(|other| other.arm == random_twin(&arm.arm)));
+            let own = row(arm);
+            let random = arms.iter().find(|other| other.arm == random_twin(&arm.arm));
             let Some((chair, baseline)) = &baseline else {
                 all.verdicts.push(Verdict::by_first_score(&own, &all.rows[0], &own.names, photos));
                 all.rows.extend([own].into_iter().chain(random.map(row)));

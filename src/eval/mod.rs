@@ -73,7 +73,8 @@ pub fn random_twin(arm: &str) -> String {
 
 /// The indexes of each photo's items, in order of first appearance.
 pub fn by_photo(items: &[Item]) -> Vec<Vec<usize>> {
-    let (mut groups, mut places) = (Vec::<Vec<usize>>::new(), HashMap::new());
+    let mut groups = Vec::<Vec<usize>>::new();
+    let mut places = HashMap::new();
     for (index, item) in items.iter().enumerate() {
         let place = *places.entry(&item.photo).or_insert(groups.len());
         groups.resize(groups.len().max(place + 1), Vec::new());

@@ -50,15 +50,13 @@ impl Run {
     /// Starts a run, or resumes the one in `folder` if it has the same settings.
     pub fn open(folder: &Path, settings: Map<String, Value>) -> Result<Self> {
         let (journal, entries) = Journal::open::<Entry>(&folder.join("answers.jsonl"))?;
-        let (path, mut manifest) = (
-            folder.join("run.json"),
-            Manifest {
-                format_version: FORMAT_VERSION,
-                shifts_as_requests: true,
-                settings,
-                arms: Map::new(),
-            },
-        );
+        let path = folder.join("run.json");
+        let mut manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            shifts_as_requests: true,
+            settings,
+            arms: Map::new(),
+        };
         if !entries.is_empty() {
             let old: Manifest = files::read_json(&path)?;
             let version = old.format_version;

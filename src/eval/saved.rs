@@ -40,7 +40,8 @@ pub fn read(
 
 /// Records with no id go by position.
 fn by_id(path: &Path, id_key: &str, items: &[Item]) -> Result<HashMap<String, String>> {
-    let (records, mut texts) = (read_records::<Map<String, Value>>(path)?, HashMap::new());
+    let records = read_records::<Map<String, Value>>(path)?;
+    let mut texts = HashMap::new();
     let known = std::collections::HashSet::<&str>::from_iter(items.iter().map(|item| &*item.id));
     for (number, record) in (1..).zip(&records) {
         let id = match record.get(id_key).or(record.get("id")) {
@@ -50,10 +51,8 @@ fn by_id(path: &Path, id_key: &str, items: &[Item]) -> Result<HashMap<String, St
                     .0
             }
             None if records.len() == items.len() => {
-                let (item, named) = (
-                    &items[number - 1],
-                    record.get("image").and_then(Value::as_str).map(Path::new),
-                );
+                let item = &items[number - 1];
+                let named = record.get("image").and_then(Value::as_str).map(Path::new);
                 ensure!(
                     named.is_none_or(|path| path.file_stem() == item.photo.file_stem()),
                     "record {number} has no `{id_key}`, and is not about {}, as that question is",

@@ -33,7 +33,8 @@ impl Search<'_> {
         arms: &[Arm],
         mut answer: impl FnMut(&[Item], &[Arm]) -> Result<Vec<Answers>>,
     ) -> Result<Option<Arm>> {
-        let (mut alive, mut standings) = (arms.to_vec(), Vec::new());
+        let mut alive = arms.to_vec();
+        let mut standings = Vec::new();
         for halvings in (0..=(self.items.len() / FIRST_ROUND).max(1).ilog2()).rev() {
             let items = &self.items[..self.items.len() >> halvings];
             tracing::info!("trying {} arms on {} photos", alive.len() - 1, items.len());

@@ -99,7 +99,8 @@ mod tests {
             most in 0..40usize,
             uses in prop::collection::vec((1..12u8, "[ab]?"), 0..60),
         ) {
-            let (mut cache, mut expected) = (ImageCache::new(most), Vec::new());
+            let mut cache = ImageCache::new(most);
+            let mut expected = Vec::new();
             for used @ (tile, salt) in &uses {
                 let encoding = vec![*tile; (*tile).into()];
                 let key = ImageCache::key(&blake3::hash(&[*tile]), salt);

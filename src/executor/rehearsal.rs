@@ -96,7 +96,8 @@ fn decode_once(
     blocks: &[BlockId],
     index: usize,
 ) -> Result<Tensor> {
-    let (rows, vocabulary) = (blocks.len(), model.vocab_size());
+    let rows = blocks.len();
+    let vocabulary = model.vocab_size();
     let tokens = Vec::from_iter((0..rows).map(|row| ((2 * row + index + 100) % vocabulary) as u32));
     let batch = Batch {
         positions: vec![position(index); rows],

@@ -149,7 +149,8 @@ fn gpu_cache_size(
     asked: Option<ByteSize>,
     least: ByteSize,
 ) -> Result<ByteSize> {
-    let (room, needed) = (ByteSize(room(memory, fraction)), asked.unwrap_or(least));
+    let room = ByteSize(room(memory, fraction));
+    let needed = asked.unwrap_or(least);
     ensure!(
         needed <= room,
         "the model does not fit the GPU. It takes {} with its largest step and --image-cache-size, and its KV cache needs {needed} more. \

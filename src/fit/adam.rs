@@ -46,7 +46,8 @@ impl Adam {
         let square_bias = 1.0 - SQUARE_DECAY.powi(self.steps);
         for index in (0..gradient.len()).filter(|&index| is_learned(index, shape)) {
             let own = gradient[index] * shortening;
-            let (mean, square) = (&mut self.mean_gradient[index], &mut self.mean_square[index]);
+            let mean = &mut self.mean_gradient[index];
+            let square = &mut self.mean_square[index];
             *mean = MEAN_DECAY * *mean + (1.0 - MEAN_DECAY) * own;
             *square = SQUARE_DECAY * *square + (1.0 - SQUARE_DECAY) * own * own;
             let spread = (*square / square_bias).sqrt() + 1e-8;

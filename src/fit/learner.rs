@@ -122,6 +122,7 @@ fn likely_tokens(logits: &Tensor) -> Result<Vec<u32>> {
 
 /// The mean of the two Kullback–Leibler divergences, summed over the rows of logits.
 fn divergence(one: &Tensor, other: &Tensor) -> Result<Tensor> {
-    let (one, other) = (log_softmax(one, D::Minus1)?, log_softmax(other, D::Minus1)?);
+    let one = log_softmax(one, D::Minus1)?;
+    let other = log_softmax(other, D::Minus1)?;
     ((one.exp()? - other.exp()?)? * (one - other)?)?.sum_all()? / 2.0
 }

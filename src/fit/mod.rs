@@ -94,7 +94,8 @@ impl Fit<'_> {
             let adam = Adam::new(shape);
             return Ok(State { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
         }
-        let (state, file): (State, _) = (files::read_json(path)?, path.display());
+        let state: State = files::read_json(path)?;
+        let file = path.display();
         for (name, value) in &settings {
             let saved = state.settings.get(name);
             ensure!(

@@ -79,7 +79,8 @@ pub struct Namings<'a> {
 
 impl<'a> Spotter<'a> {
     pub fn read(&self, draws: &'a [Logprobs]) -> Namings<'a> {
-        let (mut text, mut starts) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut starts = Vec::new();
         for draw in draws {
             starts.push(text.len());
             text += &self.vocabulary.text(draw.chosen.0);
@@ -185,7 +186,8 @@ impl Namings<'_> {
             let scored = self.draws[place].top.iter().find(|(own, _)| *own == token);
             expected[place] += scored.map_or(0.0, |(_, logprob)| logprob.exp() * amount);
         }
-        let (mut rewards, mut ahead) = (Vec::new(), 0.0);
+        let mut rewards = Vec::new();
+        let mut ahead = 0.0;
         for (place, draw) in self.draws.iter().enumerate().rev() {
             rewards.push(Reward { place, token: draw.chosen.0, amount: LEAD_IN * ahead });
             ahead = expected[place] + LEAD_IN_DECAY * ahead;

@@ -70,7 +70,8 @@ fn distance(one: &[f32], other: &[f32]) -> f32 {
 
 #[test]
 fn the_gradient_is_pytorchs() {
-    let (weights, expected) = (flat(pytorchs("directions")), flat(pytorchs("gradient")));
+    let weights = flat(pytorchs("directions"));
+    let expected = flat(pytorchs("gradient"));
     for kernels in all_kernels() {
         let (learner, prompter) = tiny(kernels.clone());
         let gradient = learner.gradient(&lesson(&prompter), &weights).unwrap();
@@ -119,7 +120,8 @@ fn in_every_family_the_gradient_is_the_slope_of_the_loss() {
         let count = Adam::new(learner.0.identity.shape).weights.len();
         let weights = Vec::from_iter(flat(pytorchs("directions")).into_iter().cycle().take(count));
         let gradient = learner.gradient(&lesson, &weights).unwrap();
-        let (expected, step) = (length(&gradient), 0.002);
+        let expected = length(&gradient);
+        let step = 0.002;
         let after = |step: f32| {
             let moved = weights.iter().zip(&gradient).map(|(x, slope)| x + step * slope / expected);
             loss(&learner, &lesson, &Vec::from_iter(moved))
@@ -132,7 +134,8 @@ fn in_every_family_the_gradient_is_the_slope_of_the_loss() {
 #[test]
 fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
     let (learner, prompter) = tiny(portable());
-    let (lesson, shape) = (lesson(&prompter), learner.0.identity.shape);
+    let lesson = lesson(&prompter);
+    let shape = learner.0.identity.shape;
     let mut adam = Adam::new(shape);
     let before = loss(&learner, &lesson, &adam.weights);
     for _ in 0..20 {

@@ -27,7 +27,8 @@ impl Snapshot {
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
         let is_hub_name = name.split('/').count() == 2 && name.starts_with(char::is_alphanumeric);
         ensure!(is_hub_name, "it is neither a folder nor a hub name like OWNER/MODEL");
-        let (cache, revision) = (Cache::new(name), revision.unwrap_or("main"));
+        let cache = Cache::new(name);
+        let revision = revision.unwrap_or("main");
         let client = (!is_offline()).then(|| Client::new(name)).transpose()?;
         let is_cached = |commit: &String| cache.snapshot(commit).join(FIRST_FILE).exists();
         if let Some(commit) = Some(cache.commit_of(revision)).filter(is_cached) {

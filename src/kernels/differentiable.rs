@@ -199,7 +199,9 @@ struct RmsNorm {
 
 impl Norm for RmsNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (input, scale, eps) = (x.detach(), self.scale.clone(), self.eps);
+        let input = x.detach();
+        let scale = self.scale.clone();
+        let eps = self.eps;
         with_gradient(x, self.inner.forward(&input)?, move |gradient| {
             let x = input.to_dtype(DType::F32)?;
             let scaled = gradient.to_dtype(DType::F32)?.broadcast_mul(&scale)?;

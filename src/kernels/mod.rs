@@ -193,7 +193,8 @@ pub trait Norm: Send + Sync {
 
     /// Normalises some heads of each row, and leaves the rest. It may overwrite `x`.
     fn of_heads(&self, x: &Tensor, heads: Range<usize>, head_dim: usize) -> Result<Tensor> {
-        let (x, shape) = (x.reshape((x.dim(0)?, (), head_dim))?, x.shape());
+        let shape = x.shape();
+        let x = x.reshape((x.dim(0)?, (), head_dim))?;
         let chosen = x.narrow(1, heads.start, heads.len())?.force_contiguous()?;
         let normed = self.forward(&chosen.flatten_to(1)?)?.reshape(chosen.shape())?;
         x.slice_set(&normed, 1, heads.start)?;

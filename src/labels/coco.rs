@@ -112,7 +112,8 @@ impl Labels {
             if let Some(size) = image.size().filter(|_| info["contributor"] == "Label Studio") {
                 objects.iter_mut().for_each(|object| object.make_polygon_relative(size));
             }
-            let (id, size) = (image.id.0.clone(), image.size());
+            let id = image.id.0.clone();
+            let size = image.size();
             photos.push(Photo { id, path, captions: Vec::new(), objects, size });
         }
         Ok(Self { photos, categories: names })
@@ -183,7 +184,8 @@ fn locate(images: &[Image], folder: &Path) -> Vec<PathBuf> {
         folder_name(&image.path()).is_some_and(|named| Some(named) != folder_name(path))
     };
     if let Some((image, path)) = images.iter().zip(&paths).find(has_moved) {
-        let (named, found) = (&image.file_name, path.display());
+        let named = &image.file_name;
+        let found = path.display();
         tracing::warn!("photos are found by their names alone: `{named}` is taken to be {found}");
     }
     paths

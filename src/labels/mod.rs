@@ -91,7 +91,8 @@ fn category_name(given: &str) -> String {
 }
 
 fn rectangle([left, top, width, height]: [f64; 4]) -> Vec<f64> {
-    let (right, bottom) = (left + width, top + height);
+    let right = left + width;
+    let bottom = top + height;
     vec![left, top, right, top, right, bottom, left, bottom]
 }
 

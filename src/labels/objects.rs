@@ -38,7 +38,8 @@ impl Objects {
     /// Only `categories`, each with its common names if it has any. A name that is a category
     /// itself, such as `man` beside `person`, stays its own.
     pub fn only(categories: &[String]) -> Self {
-        let (common, mut objects) = (Self::common(), Self::default());
+        let common = Self::common();
+        let mut objects = Self::default();
         objects.include(categories);
         for (name, &index) in &common.by_name {
             if let Some(own) = objects.names.iter().position(|own| *own == common.names[index]) {

@@ -79,7 +79,8 @@ impl Mlp {
     ) -> Result<Self> {
         let part = |name: &str| affine(&weights.at(name), inputs);
         let (expand, hidden) = if weights.has("gate_proj") {
-            let (gate, up) = (part("gate_proj")?, part("up_proj")?);
+            let gate = part("gate_proj")?;
+            let up = part("up_proj")?;
             ensure!(gate.weight.dims() == up.weight.dims(), "a gate does not fit its partner");
             let hidden = up.weight.dim(0)?;
             (Projection::Gated { gate, up }, hidden)

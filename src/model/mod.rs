@@ -161,7 +161,8 @@ pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Mod
             prompter.vocabulary.len() <= decoder.vocab_size,
             "its tokenizer has more tokens than its weights"
         );
-        let (fingerprint, shape) = (decoder.fingerprint.clone(), decoder.cache_shape());
+        let fingerprint = decoder.fingerprint.clone();
+        let shape = decoder.cache_shape();
         let identity = Identity {
             name: options.name.clone(),
             fingerprint,

@@ -37,7 +37,8 @@ pub fn vocabulary_size(config: &Value) -> usize {
 
 /// The shape of each tensor, under the names that our networks use.
 pub fn tensors(config: &Value, text: &decoder::Config) -> Result<HashMap<String, Vec<usize>>> {
-    let (mut list, vision) = (List::default(), &config["vision_config"]);
+    let mut list = List::default();
+    let vision = &config["vision_config"];
     let kind = config["model_type"].as_str().unwrap_or_default();
     let width = list.decoder(text_config(config), text, vocabulary_size(config), kind);
     match kind {
@@ -271,8 +272,8 @@ impl List {
         let is_qwen3 = kind != "qwen2_5_vl";
         let [width, hidden] = numbers(config, ["hidden_size", "intermediate_size"])?;
         let size = |key, default| number(config, key).unwrap_or(default);
-        let (patch, joined) =
-            (size("patch_size", 14), width * size("spatial_merge_size", 2).pow(2));
+        let patch = size("patch_size", 14);
+        let joined = width * size("spatial_merge_size", 2).pow(2);
         self.blocks("vision", [size("depth", 32), width, hidden], !is_qwen3);
         self.part("vision.patch_embed.proj", &[width, 3, patch, patch], is_qwen3);
         self.part("vision.merger.norm", &[width], is_qwen3);

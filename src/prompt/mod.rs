@@ -151,14 +151,16 @@ impl Prompt {
 
     /// The position of the token at `index`, which may be past the prompt's end.
     pub fn position(&self, index: usize) -> Position {
-        let (mut time, mut offsets) = (index, [0; 3]);
+        let mut time = index;
+        let mut offsets = [0; 3];
         for Tile { positions, columns, .. } in
             self.tiles.iter().filter(|tile| tile.positions.start <= index)
         {
             let Some(columns) = *columns else { continue };
             let within = index - positions.start;
             if within < positions.len() {
-                (time, offsets) = (time - within, [0, within / columns, within % columns]);
+                time -= within;
+                offsets = [0, within / columns, within % columns];
             } else {
                 // What follows a tile goes on from its farthest row or column.
                 time -= positions.len() - columns.max(positions.len() / columns);

@@ -86,8 +86,8 @@ impl Prompter {
         // Only now is it known which earlier thoughts and variables the template shows.
         let bytes = pieces.iter().map(|(Piece::Markup(text) | Piece::Text(text))| text.len()).sum();
         self.check_length(self.vocabulary.fewest_tokens(bytes))?;
-        let (mut arrangements, placeholder) =
-            (Vec::new(), self.vocabulary.text(self.vocabulary.placeholder));
+        let mut arrangements = Vec::new();
+        let placeholder = self.vocabulary.text(self.vocabulary.placeholder);
         for part in messages.iter().flat_map(|message| &message.content) {
             let Content::Image(picture, detail) = part else { continue };
             let arrange =

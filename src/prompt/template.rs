@@ -176,7 +176,8 @@ impl ChatTemplate {
             return Vec::from_iter(text.split(tag).map(|text| self.fence(text, rest))).join(tag);
         }
         // Outer white space stays outside too, where a template can still trim it.
-        let (core, [open, close]) = (text.trim(), &self.fences);
+        let core = text.trim();
+        let [open, close] = &self.fences;
         let (before, rest) = text.split_at(text.len() - text.trim_start().len());
         match core {
             "" => text.into(),

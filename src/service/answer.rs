@@ -102,7 +102,8 @@ impl Answer {
         request: Request,
         check: Option<(Action, Arc<Checker>)>,
     ) -> Self {
-        let (choices, ticket) = (request.choices, request.ticket.clone());
+        let choices = request.choices;
+        let ticket = request.ticket.clone();
         let signatures = request.grammar.as_ref().and_then(Grammar::signatures);
         let updates = match check.clone() {
             None => Running::new(service, request).updates(),

@@ -80,7 +80,9 @@ impl Checker {
     fn confidence(&self, name: &Name, ticket: &Ticket) -> Confidence {
         let calibration = self.catalog.checks.calibration;
         let ask = |question: &String| {
-            let (asker, question, ticket) = (self.asker.clone(), question.clone(), ticket.clone());
+            let asker = self.asker.clone();
+            let question = question.clone();
+            let ticket = ticket.clone();
             let answer =
                 async move { Ok(calibration.confidence(asker.ask(&question, ticket).await?)) };
             answer.boxed().shared()

@@ -133,7 +133,9 @@ impl Service {
             return Err(PromptError::Empty.into());
         }
         if pictures.is_empty() {
-            (options.shift, options.decoding, options.verify) = (None, None, None);
+            options.shift = None;
+            options.decoding = None;
+            options.verify = None;
         }
         options.check_combination()?;
         let prompter = &self.prompter;

@@ -18,11 +18,12 @@ const STRENGTHS: Strengths =
 type Source<'a> = (&'a Path, &'a str);
 
 pub fn import(image: Source, text: Source, model: String) -> Result<Directions> {
-    let ([image_key, image_value], [text_key, text_value]) = (read(image)?, read(text)?);
+    let [image_key, image_value] = read(image)?;
+    let [text_key, text_value] = read(text)?;
     let tensors = [image_key, image_value, text_key, text_value];
     let (layers, kv_heads, head_dim) = tensors[0].dims3()?;
-    let (shape, mut vectors) =
-        (CacheShape { layers, kv_heads, head_dim }, <[Vec<f32>; 4]>::default());
+    let shape = CacheShape { layers, kv_heads, head_dim };
+    let mut vectors = <[Vec<f32>; 4]>::default();
     for (tensor, vector) in tensors.iter().zip(&mut vectors) {
         ensure!(
             tensor.dims() == shape.dims(),

@@ -100,7 +100,8 @@ impl Library {
     }
 
     fn add(&mut self, path: &Path, directions: Directions, model: &Identity) -> Result<()> {
-        let (file, name) = (path.display(), path.file_stem().unwrap_or_default().to_string_lossy());
+        let file = path.display();
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
         if directions.shape != model.shape {
             bail!("{file} is for {}, and the model has {}", directions.shape, model.shape);
         }

@@ -138,7 +138,8 @@ impl Shift {
     pub fn random(shape: CacheShape) -> Self {
         let vector =
             |_| (0..shape.dims().iter().product()).map(|_| rand::random_range(-1.0..1.0)).collect();
-        let (strengths, name) = (Strengths::default(), String::from("random"));
+        let strengths = Strengths::default();
+        let name = String::from("random");
         let directions = Directions {
             shape,
             vectors: std::array::from_fn(vector),

@@ -108,9 +108,11 @@ impl Calibration {
         };
         let mut fitted = Self { slope: 0.0, intercept: 0.0 };
         for _ in 0..50 {
-            let (mut gradient, mut curvature) = (Vector2::zeros(), Matrix2::zeros());
+            let mut gradient = Vector2::zeros();
+            let mut curvature = Matrix2::zeros();
             for &(log_odds, is_real) in samples {
-                let (inputs, chance) = (Vector2::new(log_odds, 1.0), fitted.confidence(log_odds));
+                let inputs = Vector2::new(log_odds, 1.0);
+                let chance = fitted.confidence(log_odds);
                 gradient += inputs * (target(is_real) - chance);
                 curvature += inputs * inputs.transpose() * chance * (1.0 - chance);
             }

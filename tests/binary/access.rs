@@ -91,7 +91,8 @@ fn only_the_configured_origins_are_allowed() {
 
 #[test]
 fn salts_keep_caches_apart() {
-    let (server, case) = (Server::tiny(""), &CASES["stored"]);
+    let server = Server::tiny("");
+    let case = &CASES["stored"];
     let cached = [json!("a"), json!("b"), json!(null), json!("a")].map(|salt| {
         let response = server.chat(&with(&case.request(), json!({"cache_salt": salt})));
         response["usage"]["prompt_tokens_details"]["cached_tokens"].clone()

@@ -54,8 +54,8 @@ fn batched_with_mixed_strengths() {
         std::thread::scope(|scope| {
             for (name, case) in CASES.iter() {
                 // Long answers, so that they overlap.
-                let (request, server) =
-                    (with(&case.request(), json!({"max_tokens": 200})), &server);
+                let request = with(&case.request(), json!({"max_tokens": 200}));
+                let server = &server;
                 scope.spawn(move || assert_pytorchs(name, &server.chat(&request)));
             }
         });
@@ -65,10 +65,12 @@ fn batched_with_mixed_strengths() {
 #[test]
 fn preempted_or_not() {
     // Three choices of 5 blocks start in 22, and each grows to 11.
-    let (tight, roomy) = (Server::tiny(&cache_of(22)), Server::tiny(""));
+    let tight = Server::tiny(&cache_of(22));
+    let roomy = Server::tiny("");
     for name in ["all four", "text_key", "unsteered"] {
         let request = with(&CASES[name].request(), json!({"n": 3, "max_tokens": 200}));
-        let (preempted, calm) = (tight.chat(&request), roomy.chat(&request));
+        let preempted = tight.chat(&request);
+        let calm = roomy.chat(&request);
         assert!(!tight.log_line().unwrap().contains("preemptions=0"));
         assert_has(&roomy.log_line().unwrap(), "preemptions=0");
         for choice in preempted["choices"].as_array().unwrap() {
@@ -155,8 +157,8 @@ fn a_known_photo_under_another_prompt_skips_the_tower() {
     for (flags, salt, is_hit) in
         [("", "", true), ("", "other", false), ("--image-cache-size 0", "", false)]
     {
-        let (server, mut earlier) =
-            (Server::tiny(flags), with(&case.request(), json!({"cache_salt": salt})));
+        let server = Server::tiny(flags);
+        let mut earlier = with(&case.request(), json!({"cache_salt": salt}));
         earlier["messages"]
             .as_array_mut()
             .unwrap()
@@ -180,7 +182,8 @@ fn f16_batched_and_preempted_gives_pytorchs_tokens() {
         let server = Server::tiny(&format!("--dtype f16 --step-tokens 50 {flags}"));
         std::thread::scope(|scope| {
             for name in ["all four", "text_key", "unsteered", "stored"] {
-                let (case, server) = (&CASES[name], &server);
+                let case = &CASES[name];
+                let server = &server;
                 let fields = json!({"n": 3, "max_tokens": 200, "logprobs": logprobs});
                 scope.spawn(move || {
                     let response = server.chat(&with(&case.request(), fields));

@@ -59,7 +59,8 @@ fn together_in_a_cache_that_forces_preemption() {
 
 #[test]
 fn a_stream_and_a_stop_string_give_the_same_text() {
-    let (server, request) = (Server::tiny(""), searches()[4].request());
+    let server = Server::tiny("");
+    let request = searches()[4].request();
     let whole = server.chat(&request);
     assert_eq!(
         streamed_text(&server.stream(&request), 1),

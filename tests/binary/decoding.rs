@@ -39,12 +39,14 @@ fn each_agrees_with_pytorch_alone_and_with_the_shift() {
 #[test]
 fn all_share_a_batch_with_ordinary_requests_through_preemption() {
     for (size, takes_opera) in [(cache_of(9), false), (cache_of(51), true)] {
-        let (server, mut cases) =
-            (Server::tiny(&format!("{VTI} {size} --step-tokens 16")), cases());
+        let server = Server::tiny(&format!("{VTI} {size} --step-tokens 16"));
+        let mut cases = cases();
         let ordinary = with(&cases["vcd with pti"].request(), json!({"decoding": null}));
         let alone = bytes_of(&Server::tiny("--step-tokens 16").chat(&ordinary));
         cases.retain(|name, _| takes_opera || !name.contains("opera"));
-        let (server, ordinary, alone) = (&server, &ordinary, &alone);
+        let server = &server;
+        let ordinary = &ordinary;
+        let alone = &alone;
         std::thread::scope(|scope| {
             for (name, case) in &cases {
                 scope.spawn(move || {
@@ -65,7 +67,8 @@ fn all_share_a_batch_with_ordinary_requests_through_preemption() {
 
 #[test]
 fn at_zero_each_gives_the_plain_answer() {
-    let (server, case) = (Server::tiny(VTI), &CASES["all four"]);
+    let server = Server::tiny(VTI);
+    let case = &CASES["all four"];
     for fields in at_zero() {
         case.assert_agrees(
             &server.chat(&with(&case.request(), fields.clone())),
@@ -82,7 +85,8 @@ fn at_zero_each_gives_the_plain_answer() {
 
 #[test]
 fn they_stream_sample_search_and_keep_to_a_schema() {
-    let (server, cases) = (Server::tiny(VTI), cases());
+    let server = Server::tiny(VTI);
+    let cases = cases();
     let schema =
         json!({"type": "json_schema", "json_schema": {"schema": {"enum": ["dog", "cat"]}}});
     for name in ["vcd", "pai", "vista", "vti", "opera"] {
@@ -125,7 +129,8 @@ fn the_lanes_of_an_answer_are_counted_and_cancelled_as_one() {
 
 #[test]
 fn a_preset_may_name_one() {
-    let (folder, cases) = (tempfile::tempdir().unwrap(), cases());
+    let folder = tempfile::tempdir().unwrap();
+    let cases = cases();
     let config = folder.path().join("config.toml");
     std::fs::write(&config, "[presets.attentive]\ndecoding.pai = {}").unwrap();
     let server =
@@ -145,7 +150,8 @@ fn a_preset_may_name_one() {
 
 #[test]
 fn a_wrong_method_or_key_is_named() {
-    let (server, request) = (Server::tiny(&cache_of(12)), cases()["vcd"].request());
+    let server = Server::tiny(&cache_of(12));
+    let request = cases()["vcd"].request();
     for (decoding, cause) in [
         (json!({"vdc": {}}), "`vcd`, `pai`, `vista`, `vti`, `opera`"),
         (json!({"vcd": {"gamma": 1}}), "`alpha`, `beta`, `noise_step`"),
@@ -195,7 +201,8 @@ fn vti_directions_are_pytorchs() {
         0,
     );
     for name in ["image", "text"] {
-        let (own, expected) = (tensor(&out, name), tensor("decoding/vti.safetensors", name));
+        let own = tensor(&out, name);
+        let expected = tensor("decoding/vti.safetensors", name);
         assert_eq!(own.len(), expected.len());
         assert!(
             own.iter().zip(expected).all(|(own, expected)| (own - expected).abs() < 0.002),

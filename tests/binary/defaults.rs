@@ -8,8 +8,8 @@ use crate::responses::respond;
 #[test]
 fn a_request_beats_its_preset_which_beats_the_server_which_beats_the_checkpoint() {
     let folder = copy_of("tiny");
-    let (generation, config) =
-        (folder.path().join("generation_config.json"), folder.path().join("pti.toml"));
+    let generation = folder.path().join("generation_config.json");
+    let config = folder.path().join("pti.toml");
     std::fs::write(
         generation,
         r#"{"do_sample": true, "temperature": 0.7, "top_p": 0.8, "top_k": 4}"#,
@@ -43,8 +43,8 @@ fn a_request_beats_its_preset_which_beats_the_server_which_beats_the_checkpoint(
 
 #[test]
 fn the_operator_sets_detail_and_a_system_prompt_for_requests_without_them() {
-    let (server, plain) =
-        (Server::tiny("--default-detail low --default-system-prompt Brief."), Server::tiny(""));
+    let server = Server::tiny("--default-detail low --default-system-prompt Brief.");
+    let plain = Server::tiny("");
     let asked = |detail: &str, system: Option<&str>| {
         let text =
             CASES["low"].request().to_string().replace(r#""low""#, &json!(detail).to_string());

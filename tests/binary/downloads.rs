@@ -103,7 +103,8 @@ fn answer_as_store(mut call: Call, store: &Mutex<Store>) {
         store.saw_a_token |= call.headers.contains_key("authorization");
         store.faults.pop_front()
     };
-    let (status, rest) = (if range.is_some() { 206 } else { 200 }, &WEIGHTS[start..]);
+    let status = if range.is_some() { 206 } else { 200 };
+    let rest = &WEIGHTS[start..];
     match fault {
         None => call.reply(status, "", rest),
         Some(Fault::Busy) => call.reply(429, "Retry-After: 0", ""),
@@ -127,7 +128,8 @@ fn answer_as_store(mut call: Call, store: &Mutex<Store>) {
 
 #[track_caller]
 fn assert_serves(command: &mut Command) {
-    let (server, case) = (Server::start(command).unwrap(), &CASES["all four"]);
+    let server = Server::start(command).unwrap();
+    let case = &CASES["all four"];
     case.assert_agrees(&server.chat(&case.request()), 0.005, "downloaded");
 }
 

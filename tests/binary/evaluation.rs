@@ -34,8 +34,8 @@ const MODEL: &str = "--model tiny --dtype f32 --directions first.safetensors";
 /// By arm and id.
 fn answers(desk: &Desk, folder: &str) -> BTreeMap<[String; 2], String> {
     let entry = |line: &str| {
-        let (entry, text) =
-            (line.parse::<Value>().unwrap(), |value: &Value| value.as_str().unwrap().to_owned());
+        let entry = line.parse::<Value>().unwrap();
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
         ([text(&entry["arm"]), text(&entry["id"])], text(&entry["answer"]))
     };
     desk.read(&format!("{folder}/answers.jsonl")).lines().map(entry).collect()
@@ -43,7 +43,8 @@ fn answers(desk: &Desk, folder: &str) -> BTreeMap<[String; 2], String> {
 
 #[test]
 fn an_arm_gets_pytorchs_answer_and_two_controls() {
-    let (desk, case) = (desk(), &CASES["low"]);
+    let desk = desk();
+    let case = &CASES["low"];
     desk.lines("questions", [json!({"question_id": 7, "image": "0.png", "text": "What is in this image?", "label": "no"})]);
     desk.eval(&format!(
         "pope --questions questions --detail low --max-tokens 9 {MODEL} --arm all={}",
@@ -116,7 +117,8 @@ fn a_method_is_an_arm_here_and_on_a_server() {
         "and 0 remain",
     );
     desk.run(&format!("eval {CHAIR} --url {} {arms} --samples 2 --out there", server.url("")), 0);
-    let (mut here, there) = (answers(&desk, "here"), answers(&desk, "there"));
+    let mut here = answers(&desk, "here");
+    let there = answers(&desk, "there");
     here.retain(|[arm, _], _| arm != "b/random");
     assert_eq!(here, there);
     assert_eq!(std::collections::BTreeSet::from_iter(here.values()).len(), 8);
@@ -315,8 +317,9 @@ fn a_cut_run_resumes_and_a_changed_one_is_refused() {
     let eval =
         |flags: &str, code| desk.run(&format!("eval {CHAIR} {MODEL} --out run {flags}"), code);
     eval("", 0);
-    let (whole, report, text) =
-        (answers(&desk, "run"), desk.read("run/report.json"), desk.read("run/answers.jsonl"));
+    let whole = answers(&desk, "run");
+    let report = desk.read("run/report.json");
+    let text = desk.read("run/answers.jsonl");
     desk.write(
         "run/answers.jsonl",
         &text.as_bytes()[..text.match_indices('\n').nth(4).unwrap().0 + 9],

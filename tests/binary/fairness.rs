@@ -38,7 +38,8 @@ pub fn occupy(server: &Server) -> TcpStream {
 
 /// A stream's status comes as soon as it is accepted.
 fn open_stream(server: &Server, request: &Value) -> (u16, TcpStream) {
-    let (mut client, mut start) = (server.begin(&with(request, json!({"stream": true}))), [0; 12]);
+    let mut client = server.begin(&with(request, json!({"stream": true})));
+    let mut start = [0; 12];
     client.read_exact(&mut start).unwrap();
     (str::from_utf8(&start[9..]).unwrap().parse().unwrap(), client)
 }
@@ -74,7 +75,8 @@ fn schemas_count_against_the_queues_memory() {
     let values = Value::from_iter((0..20_000).map(|number| format!("v{number}")));
     let request = shaped(&user(json!("Hi")), json!({"enum": values}));
     server.chat(&request);
-    let (_seat, before) = (occupy(&server), server.memory("VmRSS"));
+    let _seat = occupy(&server);
+    let before = server.memory("VmRSS");
     let waiting = [(); 16].map(|()| open_stream(&server, &request));
     assert_eq!([waiting[0].0, waiting[15].0], [200, 429]);
     assert!(growth(&server, before) < 2.0 * server.metric("pti:queued_bytes") + SLACK);
@@ -83,7 +85,8 @@ fn schemas_count_against_the_queues_memory() {
 #[test]
 fn choices_that_wait_cost_next_to_nothing() {
     let server = long_lived("--max-sequences 1");
-    let (_seat, before) = (occupy(&server), server.memory("VmRSS"));
+    let _seat = occupy(&server);
+    let before = server.memory("VmRSS");
     let request =
         with(&user(json!("dog ".repeat(4000))), json!({"n": 128, "repetition_penalty": 2}));
     let waiting = [(); 20].map(|()| open_stream(&server, &request));

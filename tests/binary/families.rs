@@ -63,10 +63,8 @@ fn steers_by_its_own_directions(family: &str) {
     let case = &cases(family)["steered"];
     let folder = tempfile::tempdir().unwrap();
     let labels = "--instances extract/instances.json --captions extract/captions.json";
-    let (out, extract) = (
-        folder.path().join("own"),
-        format!("extract --model families/{family} --images pictures {labels} --out"),
-    );
+    let out = folder.path().join("own");
+    let extract = format!("extract --model families/{family} --images pictures {labels} --out");
     finish(pti(&extract).arg(&out), 0);
     let server = Server::start(
         pti(&format!("serve --model families/{family} --port 0 --directions")).arg(&out),

@@ -19,7 +19,8 @@ pub struct Host {
 
 impl Host {
     pub fn start() -> Self {
-        let (listener, connections) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let connections = Arc::default();
         let host = Self {
             port: listener.local_addr().unwrap().port(),
             connections: Arc::clone(&connections),
@@ -78,8 +79,8 @@ fn asking_about(urls: &[&str]) -> Value {
 
 #[test]
 fn fetched_images_keep_their_order_and_read_as_sent_ones() {
-    let (server, host) =
-        (Server::tiny("--fetch-hosts LOCALHOST --max-fetch-redirects 2"), Host::start());
+    let server = Server::tiny("--fetch-hosts LOCALHOST --max-fetch-redirects 2");
+    let host = Host::start();
     let [wide, tall] = [WIDE, TALL]
         .map(|bytes| image_part(bytes, "auto")["image_url"]["url"].as_str().unwrap().to_owned());
     let answer = |urls: &[&str], salt| {

@@ -12,7 +12,8 @@ const FIT: &str = "fit --model tiny --dtype f32 --max-tokens 70";
 
 /// The photos differ only after their last pixel.
 fn desk(photos: usize) -> Desk {
-    let (desk, picture) = (Desk::new(), std::fs::read(fixture("pictures/wide.png")).unwrap());
+    let desk = Desk::new();
+    let picture = std::fs::read(fixture("pictures/wide.png")).unwrap();
     std::fs::create_dir(desk.path("photos")).unwrap();
     for index in 0..photos {
         desk.write(&format!("photos/{index}.png"), [&picture[..], &[index as u8]].concat());

@@ -33,7 +33,8 @@ fn another_kind_of_file_is_refused() {
 
 #[test]
 fn a_file_may_be_a_url_whose_secrets_are_not_kept() {
-    let (host, folder) = (Host::start(), tempfile::tempdir().unwrap());
+    let host = Host::start();
+    let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("out");
     let import = |path: &str, code| {
         finish(pti(&format!("{IMPORT} --text {} --out", host.url(path))).arg(&out), code)

@@ -52,7 +52,8 @@ fn coco_with(place: &str, value: Value) -> String {
 #[test]
 fn a_category_that_only_groups_others_or_has_no_name_is_no_class() {
     for name in ["animals", "", " "] {
-        let (desk, mut labels) = (desk(), coco());
+        let desk = desk();
+        let mut labels = coco();
         let unused = json!({"id": 0, "name": name, "supercategory": "none"});
         labels["categories"].as_array_mut().unwrap().insert(0, unused);
         assert_read(desk.write("coco.json", labels.to_string()), "--instances coco.json");
@@ -232,7 +233,8 @@ fn cocos_dialects_cover_the_same_pixels() {
 
 #[test]
 fn sizes_may_be_swapped_only_where_the_photo_is_stored_on_its_side() {
-    let (desk, flags) = (desk(), "--images images --instances coco.json");
+    let desk = desk();
+    let flags = "--images images --instances coco.json";
     let clean = directions(desk.write("coco.json", coco().to_string()), flags);
     let swapped = json!({"id": 0, "file_name": "0.png", "width": 37, "height": 50});
     desk.write("coco.json", coco_with("/images/0", swapped));

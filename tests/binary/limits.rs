@@ -145,7 +145,8 @@ fn a_full_queue_is_a_429_until_it_has_room() {
 
 #[test]
 fn nothing_large_is_held_or_logged_for_a_client() {
-    let (server, long) = (Server::tiny(""), "a".repeat(100_000));
+    let server = Server::tiny("");
+    let long = "a".repeat(100_000);
     assert_refused(
         server.ask(&with(&endless(), json!({"stream": false}))),
         400,

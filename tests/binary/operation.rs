@@ -15,7 +15,8 @@ use crate::limits::{endless, read_all};
 
 #[test]
 fn metrics_count_what_was_served() {
-    let (server, case) = (Server::tiny(""), &CASES["stored"]);
+    let server = Server::tiny("");
+    let case = &CASES["stored"];
     server.chat(&with(&case.request(), json!({"max_tokens": 5, "n": 2})));
     server.stream(&with(&case.request(), json!({"max_tokens": 3, "pti": false})));
     server.ask(&json!({}));
@@ -161,7 +162,8 @@ fn while_it_loads_it_is_unhealthy_and_can_be_stopped() {
 #[test]
 fn sighup_reloads_directions_and_presets() {
     let folder = tempfile::tempdir().unwrap();
-    let (config, own) = (folder.path().join("pti.toml"), folder.path().join("own.safetensors"));
+    let config = folder.path().join("pti.toml");
+    let own = folder.path().join("own.safetensors");
     let install = |file: &str, presets: &str| {
         std::fs::copy(fixture(file), &own).unwrap();
         std::fs::write(&config, format!("directions = {own:?}\n{presets}")).unwrap();

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use crate::harness::{Server, assert_refused, fixture, image_part, tokens_of, user, with};
 
 fn noise(width: u32, height: u32) -> Value {
-    let (mut picture, mut file) = (RgbImage::new(width, height), Cursor::new(Vec::new()));
+    let mut picture = RgbImage::new(width, height);
+    let mut file = Cursor::new(Vec::new());
     rand_chacha::ChaCha8Rng::seed_from_u64(1).fill_bytes(&mut picture);
     picture.write_to(&mut file, ImageFormat::Bmp).unwrap();
     image_part(file.get_ref(), "low")

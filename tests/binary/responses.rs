@@ -58,7 +58,8 @@ fn it_gives_pytorchs_answers() {
 
 #[test]
 fn instructions_are_a_system_message_and_a_string_is_the_users() {
-    let (server, greedy) = (Server::tiny(""), json!({"temperature": 0, "max_tokens": 9}));
+    let server = Server::tiny("");
+    let greedy = json!({"temperature": 0, "max_tokens": 9});
     let messages =
         json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]);
     let chat = server.chat(&with(&greedy, json!({"messages": messages})));

@@ -35,7 +35,8 @@ fn a_seed_repeats_and_choices_differ() {
 
 #[test]
 fn each_filter_at_its_tightest_is_greedy() {
-    let (server, case) = (Server::tiny(""), &CASES["text alone"]);
+    let server = Server::tiny("");
+    let case = &CASES["text alone"];
     let hot = with(&case.request(), json!({"temperature": 2, "seed": 1}));
     let bytes = |fields| -> Vec<_> {
         tokens_of(&server.chat(&with(&hot, fields))).into_iter().map(|t| t.0).collect()
@@ -99,12 +100,14 @@ fn with_no_limit_an_answer_runs_to_the_end_of_the_context() {
 
 #[test]
 fn a_stop_string_never_leaks() {
-    let (server, request) = (Server::tiny(""), CASES["text alone"].request());
+    let server = Server::tiny("");
+    let request = CASES["text alone"].request();
     let whole = text_of(&server.chat(&request)).to_owned();
     let stop: String = whole.chars().skip(9).take(6).collect();
     let near_miss = whole.chars().take(3).chain("\u{1234}".chars()).collect::<String>();
     let request = with(&request, json!({"stop": [near_miss, stop, ""]}));
-    let (response, expected) = (server.chat(&request), whole.split(&stop).next().unwrap());
+    let response = server.chat(&request);
+    let expected = whole.split(&stop).next().unwrap();
     assert_eq!((text_of(&response), reason(&response)), (expected, &json!("stop")));
     assert_eq!(streamed_text(&server.stream(&request), 0), expected);
 }

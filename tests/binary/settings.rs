@@ -32,8 +32,8 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 
 #[test]
 fn the_reference_has_every_flag_with_its_default() {
-    let (page, help) =
-        (include_str!("../../docs/settings.md"), finish(&mut pti("serve --help"), 0));
+    let page = include_str!("../../docs/settings.md");
+    let help = finish(&mut pti("serve --help"), 0);
     let options = help.split("Examples:").next().unwrap();
     let flags = Vec::from_iter(options.split("\n      --").skip(1));
     assert_eq!(flags.len(), page.lines().filter(|line| line.starts_with("| `--")).count());

@@ -27,7 +27,8 @@ struct Known {
 }
 
 fn known(rng: &mut ChaCha8Rng) -> Vec<Known> {
-    let (server, cases) = (Server::tiny(""), Vec::from_iter(CASES.values()));
+    let server = Server::tiny("");
+    let cases = Vec::from_iter(CASES.values());
     let one = |index: usize| {
         let strengths =
             json!({"key": rng.random_range(-1.0..1.0), "value": rng.random_range(-1.0..1.0)});
@@ -70,8 +71,8 @@ fn act(server: &Server, Known { request, alone, certain }: &Known, rng: &mut Cha
             std::thread::sleep(Duration::from_millis(rng.random_range(0..400)));
         }
         2 => {
-            let (mut slow, mut text) =
-                (server.begin(&with(&request, json!({"stream": true}))), Vec::new());
+            let mut slow = server.begin(&with(&request, json!({"stream": true})));
+            let mut text = Vec::new();
             while (&mut slow).take(4096).read_to_end(&mut text).unwrap() > 0 {
                 std::thread::sleep(Duration::from_millis(20));
             }
@@ -127,10 +128,14 @@ fn soak(requests: usize) -> [Option<u64>; 2] {
     let known = known(&mut ChaCha8Rng::seed_from_u64(CLIENTS));
     // 48 blocks.
     let server = Server::tiny("--kv-cache-size 768KiB");
-    let (sent, warm) = (AtomicUsize::new(0), OnceLock::new());
+    let sent = AtomicUsize::new(0);
+    let warm = OnceLock::new();
     std::thread::scope(|scope| {
         for mut rng in (0..CLIENTS).map(ChaCha8Rng::seed_from_u64) {
-            let (server, known, sent, warm) = (&server, &known, &sent, &warm);
+            let server = &server;
+            let known = &known;
+            let sent = &sent;
+            let warm = &warm;
             scope.spawn(move || {
                 while let Some(number) =
                     Some(sent.fetch_add(1, Relaxed)).filter(|&number| number < requests)

@@ -16,7 +16,8 @@ pub struct Call {
 
 /// Returns its URL.
 pub fn stand_in(answer: impl Fn(Call) + Send + Sync + 'static) -> String {
-    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let answer = Arc::new(answer);
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for client in listener.incoming().flatten() {

@@ -88,7 +88,8 @@ fn every_kind_of_vocabulary_keeps_to_the_schema() {
 fn a_json_object_is_whole_or_cut_by_its_length() {
     let fields =
         json!({"response_format": {"type": "json_object"}, "n": 60, "seed": 1, "max_tokens": 600});
-    let (response, mut whole) = (Server::tiny("").chat(&with(&user(json!("Hi")), fields)), 0);
+    let response = Server::tiny("").chat(&with(&user(json!("Hi")), fields));
+    let mut whole = 0;
     for choice in response["choices"].as_array().unwrap() {
         match serde_json::from_str::<Map<_, _>>(choice["message"]["content"].as_str().unwrap()) {
             Ok(_) => whole += 1,
@@ -112,7 +113,8 @@ fn beams_give_every_choice_though_the_schema_has_one_answer() {
 
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_before_the_stream() {
-    let (server, base) = (Server::tiny(""), with(&user(json!("Hi")), json!({"stream": true})));
+    let server = Server::tiny("");
+    let base = with(&user(json!("Hi")), json!({"stream": true}));
     let field = |own| shaped(&base, json!({"type": "object", "properties": {"a": own}}));
     for (request, cause) in [
         (field(json!({"type": "array", "uniqueItems": true})), "`uniqueItems` at #/properties/a"),
@@ -196,7 +198,8 @@ fn a_number_ends_though_the_model_would_go_on_and_a_string_of_digits_is_not_cut(
 
 #[test]
 fn an_answer_can_be_kept_to_choices_or_to_a_regex() {
-    let (server, base) = (Server::tiny(""), with(&user(json!("Hi")), json!({"max_tokens": 30})));
+    let server = Server::tiny("");
+    let base = with(&user(json!("Hi")), json!({"max_tokens": 30}));
     let choices = ["a.b/c", "two\nlines", "émeu (big)"];
     for fields in
         [json!({"structured_outputs": {"choice": choices}}), json!({"guided_choice": choices})]

@@ -15,7 +15,8 @@ pub struct Qwen {
 
 impl Qwen {
     pub fn start(flags: &str) -> Self {
-        let (folder, mut opener) = (copy_of("families/qwen3-vl"), String::new());
+        let folder = copy_of("families/qwen3-vl");
+        let mut opener = String::new();
         let path = folder.path().join("tokenizer.json");
         let mut tokenizer: Value = std::fs::read_to_string(&path).unwrap().parse().unwrap();
         for token in tokenizer["added_tokens"].as_array_mut().unwrap() {
@@ -93,7 +94,8 @@ fn a_required_call_fits_its_tool_on_every_family() {
 
 #[test]
 fn calls_may_be_several_and_a_named_tool_is_called_once() {
-    let (tiny, qwen) = (Server::tiny(""), Qwen::start("--chat-template tools.jinja"));
+    let tiny = Server::tiny("");
+    let qwen = Qwen::start("--chat-template tools.jinja");
     for server in [&tiny, &qwen.server] {
         let ask =
             |choice, fields| server.chat(&with(&with_tools(&user(json!("Hi")), choice), fields));
@@ -167,12 +169,14 @@ fn a_stream_adds_up_to_the_same_calls_on_both_routes() {
         choice["finish_reason"] == "tool_calls" && calls_of(choice).len() == 2
     };
     let seed = draws(&(0..1000).find(has_two).unwrap());
-    let (chat, flat) = (with(&chat, seed.clone()), with(&flat, seed));
+    let chat = with(&chat, seed.clone());
+    let flat = with(&flat, seed);
     let whole = server.chat(&chat);
     assert!(whole["pti"].is_object());
     let expected = calls_of(&whole["choices"][0]);
 
-    let (mut names, mut arguments) = (Vec::new(), [String::new(), String::new()]);
+    let mut names = Vec::new();
+    let mut arguments = [String::new(), String::new()];
     let chunks = server.stream(&chat);
     for call in chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0")) {
         let index = call["index"].as_u64().unwrap() as usize;
@@ -186,7 +190,8 @@ fn a_stream_adds_up_to_the_same_calls_on_both_routes() {
     );
     assert_eq!(chunks.last().unwrap()["choices"][0]["finish_reason"], "tool_calls");
 
-    let (events, mut arguments) = (events(&server, &flat), [String::new(), String::new()]);
+    let events = events(&server, &flat);
+    let mut arguments = [String::new(), String::new()];
     for event in events.iter().filter(|own| own["type"] == "response.function_call_arguments.delta")
     {
         arguments[event["output_index"].as_u64().unwrap() as usize] +=
@@ -242,7 +247,8 @@ fn a_check_reports_the_objects_in_arguments() {
 
 #[test]
 fn bad_tools_are_refused_by_name() {
-    let (server, base) = (Server::tiny(""), with_tools(&user(json!("Hi")), json!("required")));
+    let server = Server::tiny("");
+    let base = with_tools(&user(json!("Hi")), json!("required"));
     let wait = function("wait", json!({}));
     let set = function("tag", json!({"all": {"type": "array", "uniqueItems": true}}));
     let list = json!({"type": "function", "name": "a", "parameters": {"type": "array"}});

@@ -247,7 +247,8 @@ fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
         json!({"action": "rewrite", "threshold": 1}),
     ] {
         let request = checked(&sampled, verify.clone());
-        let (whole, chunks) = (server.chat(&request), server.stream(&request));
+        let whole = server.chat(&request);
+        let chunks = server.stream(&request);
         assert_ne!(whole["choices"][0]["message"], whole["choices"][1]["message"]);
         for (index, choice) in whole["choices"].as_array().unwrap().iter().enumerate() {
             let pieces = Vec::from_iter(

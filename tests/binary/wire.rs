@@ -100,7 +100,8 @@ fn the_pti_field_and_the_model_name_choose_the_steering() {
 
 #[test]
 fn other_spellings_give_the_same_answer() {
-    let (server, base) = (Server::tiny(""), CASES["auto"].request());
+    let server = Server::tiny("");
+    let base = CASES["auto"].request();
     let [image, text] = &base["messages"][0]["content"].as_array().unwrap()[..] else { panic!() };
     let plain = json!([
         {"role": "system", "content": [{"type": "text", "text": "Hi"}]},
@@ -124,7 +125,8 @@ fn other_spellings_give_the_same_answer() {
 
 #[test]
 fn a_bad_request_is_told_why_and_harms_no_other() {
-    let (server, good) = (Server::tiny(""), CASES["low"].request());
+    let server = Server::tiny("");
+    let good = CASES["low"].request();
     let before = server.chat(&good);
 
     let url = |url: &str| user(json!([{"type": "image_url", "image_url": {"url": url}}]));
@@ -245,7 +247,8 @@ fn a_name_with_slashes_can_be_looked_up() {
 
 #[test]
 fn all_that_the_description_lists_is_served_and_in_the_manual() {
-    let (server, manual) = (Server::tiny(""), include_str!("../../docs/api.md"));
+    let server = Server::tiny("");
+    let manual = include_str!("../../docs/api.md");
     let (_, description) = server.get("/openapi.json");
     let follow = |own: &Value| description.pointer(&own["$ref"].as_str().unwrap()[1..]).unwrap();
     for (path, methods) in description["paths"].as_object().unwrap() {
@@ -300,14 +303,16 @@ fn a_compressed_body_is_read_within_the_limit() {
     use flate2::Compression;
     use flate2::read::{GzEncoder, ZlibEncoder};
 
-    let (server, case) = (Server::tiny("--max-body-size 1MiB"), &CASES["low"]);
+    let server = Server::tiny("--max-body-size 1MiB");
+    let case = &CASES["low"];
     let send = |encoding: &str, body: &mut dyn Read| {
         let mut bytes = Vec::new();
         body.read_to_end(&mut bytes).unwrap();
         let post = server.agent.post(server.url("/v1/chat/completions"));
         status_and_json(post.header("content-encoding", encoding).send(&bytes).unwrap())
     };
-    let (text, level) = (case.request().to_string(), Compression::default());
+    let text = case.request().to_string();
+    let level = Compression::default();
     case.assert_agrees(&send("GZIP", &mut GzEncoder::new(text.as_bytes(), level)).1, 0.03, "gzip");
     case.assert_agrees(
         &send("deflate", &mut ZlibEncoder::new(text.as_bytes(), level)).1,

@@ -32,7 +32,8 @@ pub async fn complete(
     request: Request,
 ) -> Result<Response, ApiError> {
     let ((answer, reply), with_usage) = prepare(&app, request, read, start).await?;
-    let (delivery, streamed) = (Delivery::new(app, answer, &reply, log), reply.streamed);
+    let delivery = Delivery::new(app, answer, &reply, log);
+    let streamed = reply.streamed;
     let completion = Completion::new(reply, with_usage);
     if streamed {
         return Ok(delivery.stream(completion));

@@ -45,8 +45,8 @@ impl Fetcher {
         images: &mut [Image],
         ticket: &mut Ticket,
     ) -> Result<(), ApiError> {
-        let (deadline, tally) =
-            (Instant::now() + self.rules.fetch_timeout, Mutex::new(Tally { bytes: 0, ticket }));
+        let deadline = Instant::now() + self.rules.fetch_timeout;
+        let tally = Mutex::new(Tally { bytes: 0, ticket });
         let fetches =
             Vec::from_iter(images.iter_mut().map(|image| self.fill(image, deadline, &tally)));
         stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect().await
@@ -84,7 +84,8 @@ impl Fetcher {
             client.get(url).header(ACCEPT, "image/jpeg, image/png, image/webp, */*;q=0.1");
         let mut response = request.send().await?;
         ensure!(response.status().is_success(), "its host answered {}", response.status());
-        let (most, mut bytes) = (self.rules.max_fetch_size, Vec::new());
+        let most = self.rules.max_fetch_size;
+        let mut bytes = Vec::new();
         ensure!(response.content_length() <= Some(most.0), "it is larger than {most}");
         while let Some(chunk) = response.chunk().await? {
             let mut tally = tally.lock().expect("nothing panics while it is held");

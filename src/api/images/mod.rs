@@ -47,7 +47,9 @@ impl Image {
 /// Each image's pages. It reads only their headers.
 pub fn open(images: Vec<Image>, limits: &Settings) -> Result<Vec<Vec<ImageFile>>, ApiError> {
     let most_pixels = limits.max_input_pixels.saturating_mul(LARGEST_IMAGES);
-    let (mut opened, mut count, mut pixels) = (Vec::new(), 0, 0);
+    let mut opened = Vec::new();
+    let mut count = 0;
+    let mut pixels = 0;
     for Image { param, bytes, .. } in images {
         let unreadable =
             |cause| ApiError::invalid(&param, cause).logged_as("an image cannot be read");

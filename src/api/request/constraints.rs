@@ -17,7 +17,8 @@ pub struct Constraints {
 impl Constraints {
     /// `None` if the answer is free text.
     pub fn new(format: Option<Format>, tools: &Tools, style: CallStyle) -> Option<Self> {
-        let (must_call, most_calls) = (tools.are_required(), tools.most_calls());
+        let must_call = tools.are_required();
+        let most_calls = tools.most_calls();
         // A model with no way to ask for a tool answers in text, so its prompt is spared their descriptions.
         let can_call = must_call || matches!(style, CallStyle::Tagged { .. });
         let tools = if can_call { tools.permitted() } else { Vec::new() };
@@ -50,7 +51,8 @@ impl Constraints {
     }
 
     pub fn compile(self, service: &Service) -> Result<Grammar, ApiError> {
-        let (grammars, style) = (&service.grammars, service.prompter.call_style);
+        let grammars = &service.grammars;
+        let style = service.prompter.call_style;
         let text = self.format.map(|format| format.compile(grammars)).transpose()?;
         if self.tools.is_empty() {
             return Ok(Grammar::of_text(text.expect("there is one or the other")));

@@ -58,7 +58,8 @@ pub async fn create(
         move |body, limits: &Settings| read(body, &shelf, limits)
     };
     let ((answer, reply), repeated) = prepare(&app, request, read, start).await?;
-    let (delivery, streamed) = (Delivery::new(app, answer, &reply, log), reply.streamed);
+    let delivery = Delivery::new(app, answer, &reply, log);
+    let streamed = reply.streamed;
     let document = Document::new(reply, repeated, shelf);
     if streamed {
         return Ok(delivery.stream(Narration::new(document)));

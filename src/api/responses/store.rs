@@ -48,7 +48,8 @@ impl Shelf {
     pub fn keep(&self, mut item: Value) {
         // They are large, and no later prompt needs them.
         item.pointer_mut("/content/0/logprobs").map(Value::take);
-        let (address, text) = (self.address(&item), Arc::<str>::from(item.to_string()));
+        let address = self.address(&item);
+        let text = Arc::<str>::from(item.to_string());
         let mut items = self.store.items();
         items.bytes += text.len() + ENTRY_BYTES;
         items.texts.insert(address.clone(), text);

@@ -66,7 +66,8 @@ impl Document {
 
     /// With no totals, it has not begun.
     pub fn response(&self, totals: Option<&Generation>) -> Value {
-        let (Reply { id, created, model, shift, .. }, status) = (&self.reply, self.status());
+        let Reply { id, created, model, shift, .. } = &self.reply;
+        let status = self.status();
         let own = json!({
             "id": format!("resp_{id}"),
             "object": "response",

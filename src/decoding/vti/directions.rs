@@ -48,7 +48,8 @@ impl Directions {
                 );
                 Ok(tensor)
             };
-            let (image, text) = (tensor("image")?, tensor("text")?);
+            let image = tensor("image")?;
+            let text = tensor("text")?;
             let needed = (model.tower, (model.depth, model.width));
             let own = (image.dims3()?, text.dims2()?);
             ensure!(own == needed, "it has the shapes {own:?}, and this model needs {needed:?}");

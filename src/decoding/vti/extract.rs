@@ -46,7 +46,9 @@ impl Extractor<'_> {
         rng: &mut impl Rng,
         done: impl Fn(),
     ) -> Result<Directions> {
-        let (mut photos, mut image, mut text) = (Vec::new(), Vec::new(), Vec::new());
+        let mut photos = Vec::new();
+        let mut image = Vec::new();
+        let mut text = Vec::new();
         for pair in pairs {
             let mut add = || {
                 let bytes = std::fs::read(&pair.image)?;
@@ -56,10 +58,8 @@ impl Extractor<'_> {
                     self.detail,
                     question,
                 )];
-                let (faithful, invented) = (
-                    self.prompter.with_answer(&messages, &pair.value)?,
-                    self.prompter.with_answer(&messages, &pair.h_value)?,
-                );
+                let faithful = self.prompter.with_answer(&messages, &pair.value)?;
+                let invented = self.prompter.with_answer(&messages, &pair.h_value)?;
                 let tiles = self.model.encode_all(&faithful)?;
                 let difference = (self.model.hidden_states(&faithful, &tiles)?
                     - self.model.hidden_states(&invented, &tiles)?)?;
@@ -127,7 +127,8 @@ struct Watch {
 
 impl TowerHook for Watch {
     fn patches(&self, patches: Tensor) -> candle_core::Result<Tensor> {
-        let (count, mut rng) = (patches.dim(0)?, ChaCha8Rng::seed_from_u64(self.seed));
+        let count = patches.dim(0)?;
+        let mut rng = ChaCha8Rng::seed_from_u64(self.seed);
         let pixels = patches.reshape((count, (), 3))?;
         let mean = pixels.mean_keepdim(1)?.mean_keepdim(0)?.broadcast_as((1, pixels.dim(1)?, 3))?;
         let mut sources = Vec::from_iter(0..count as u32);

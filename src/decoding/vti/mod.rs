@@ -57,7 +57,8 @@ struct Turning {
 
 impl Method for Turning {
     fn lanes(&self) -> Vec<Lane> {
-        let (hook, Vti { image, text }) = (Arc::new(self.clone()), self.settings);
+        let hook = Arc::new(self.clone());
+        let Vti { image, text } = self.settings;
         vec![Lane {
             tower: self
                 .prompt

@@ -178,7 +178,8 @@ fn index(vocabulary: &Vocabulary) -> Result<Index> {
         true => [&[TokTrie::SPECIAL_TOKEN_MARKER], vocabulary.bytes(token)].concat(),
         false => vocabulary.bytes(token).into(),
     };
-    let (count, ends) = (vocabulary.len() as u32, &vocabulary.turn_ends);
+    let count = vocabulary.len() as u32;
+    let ends = &vocabulary.turn_ends;
     let trie =
         TokTrie::from(&TokRxInfo::new(count, ends[0]), &Vec::from_iter((0..count).map(spelling)));
     let digits = Digits::new(vocabulary, &trie.alloc_token_set());

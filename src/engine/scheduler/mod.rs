@@ -288,7 +288,8 @@ impl<T: 'static> Scheduler<T> {
         // A private sequence may have a hook in its tower, and then bypasses the image cache.
         let is_private = sequence.is_private;
         let is_new = |tile: &Tile| is_private || !is_encoded(state, tile);
-        let (computed, stem) = (sequence.trunk().computed, sequence.prompt.stem_len());
+        let computed = sequence.trunk().computed;
+        let stem = sequence.prompt.stem_len();
         if computed >= stem && !sequence.sealed {
             seal(&mut self.pools.blocks, sequence, plan)?;
         }
@@ -310,7 +311,8 @@ impl<T: 'static> Scheduler<T> {
         }
 
         // Nothing is promised until every branch has room, since the sequence may be preempted.
-        let (mut pieces, mut left) = (Vec::new(), *budget);
+        let mut pieces = Vec::new();
+        let mut left = *budget;
         for branch in 0..active {
             let most = Budget {
                 tokens: left.tokens.min(before_snapshot.unwrap_or(usize::MAX)),

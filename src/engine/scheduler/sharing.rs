@@ -68,7 +68,8 @@ impl<T: 'static> Scheduler<T> {
     fn make_way_for(&mut self, mut place: usize) -> Option<usize> {
         let mut has_seat = self.has_seat(&self.waiting[place].group);
         while !has_seat || !self.fits(&self.waiting[place].group, self.spare()) {
-            let (shares, next) = (self.shares(), &self.waiting[place].group);
+            let shares = self.shares();
+            let next = &self.waiting[place].group;
             match shares.first_to_give_way(&self.running) {
                 Some(index) if shares.gives_way(&self.running[index], next) => self.preempt(index),
                 _ => return self.pass(place),

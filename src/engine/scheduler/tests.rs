@@ -90,7 +90,8 @@ impl Job {
     }
 
     fn prompt(&self) -> Prompt {
-        let (mut tokens, mut tiles) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut tiles = Vec::new();
         for &(len, which, is_tile) in &self.parts {
             if is_tile {
                 let positions = tokens.len()..tokens.len() + len;
@@ -314,7 +315,8 @@ impl Simulation<'_> {
         }
         let is_alone = sequences.len() == 1;
         let Sequence { prompt, branches, .. } = &mut sequences[0];
-        let (job, length) = (&self.jobs[*index], branches[0].len() + 1 - prompt.tokens.len());
+        let job = &self.jobs[*index];
+        let length = branches[0].len() + 1 - prompt.tokens.len();
         let back = job.rewinds_to.filter(|_| self.states.is_empty());
         let back = back.filter(|&kept| kept < length && 2 * length > job.answer_len);
         if length == job.answer_len {
@@ -391,10 +393,8 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     (prompts, prop::collection::vec((lane, life), 1..12)).prop_map(|(prompts, drawn)| {
         let mut jobs = Vec::<Job>::new();
         for ((prompt, strength, is_private, is_further_lane), life) in drawn {
-            let (
-                parts,
-                (answer_len, branches, rewinds_to, arrives, leaves, salted, client, stalls),
-            ) = (prompt.get(&prompts).clone(), life);
+            let parts = prompt.get(&prompts).clone();
+            let (answer_len, branches, rewinds_to, arrives, leaves, salted, client, stalls) = life;
             jobs.push(
                 match jobs.last().filter(|owner| is_further_lane && !owner.is_further_lane) {
                     Some(owner) => {

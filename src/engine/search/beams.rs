@@ -89,11 +89,10 @@ impl Search for BeamSearch {
         vocabulary: &Vocabulary,
         outputs: Vec<Output>,
     ) -> Progress {
-        let (settings, logprobs) = (
-            self.settings,
-            Vec::from_iter(outputs.iter().map(|output| log_softmax(&output.logits))),
-        );
-        let (mut running, mut branches) = (Vec::new(), Vec::new());
+        let settings = self.settings;
+        let logprobs = Vec::from_iter(outputs.iter().map(|output| log_softmax(&output.logits)));
+        let mut running = Vec::new();
+        let mut branches = Vec::new();
         for (rank, (parent, id, total)) in
             self.candidates(request, &logprobs).into_iter().enumerate()
         {

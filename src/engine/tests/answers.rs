@@ -47,7 +47,8 @@ impl Served {
     /// In f16 a close call may go the other way, and the answers then part.
     fn assert_agrees(&self, case: &str) {
         let [answer] = self.answers([with_logprobs(self.request(case))]);
-        let (expected, mut same) = (&self.cases.by_name[case], 0);
+        let expected = &self.cases.by_name[case];
+        let mut same = 0;
         for (token, (&id, logprob)) in
             answer.iter().zip(expected.tokens.iter().zip(&expected.logprobs))
         {

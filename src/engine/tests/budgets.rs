@@ -25,7 +25,8 @@ impl Stepped {
     fn new(sequences: usize) -> Self {
         let gpu = Emulator::default();
         let (model, cases) = load(emulated(&gpu), "llava-hub");
-        let (layers, vocab_size) = (model.identity.shape.layers, model.vocab_size());
+        let layers = model.identity.shape.layers;
+        let vocab_size = model.vocab_size();
         let limits = Limits {
             blocks: 160,
             states: None,

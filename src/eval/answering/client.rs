@@ -117,7 +117,8 @@ impl Client {
             }
             let request = request.header(CONTENT_TYPE, "application/json").body(body.to_owned());
             let response = request.send().map_err(unreachable)?;
-            let (status, headers) = (response.status(), response.headers().clone());
+            let status = response.status();
+            let headers = response.headers().clone();
             let bytes = response.bytes().map_err(unreachable)?;
             if status.is_success() {
                 return Ok(bytes);

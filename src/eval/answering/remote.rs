@@ -41,8 +41,8 @@ impl Remote {
     }
 
     fn request(&self, item: &Item) -> Result<Value> {
-        let (bytes, Asking { detail, max_tokens, decoding, .. }) =
-            (std::fs::read(&item.photo)?, self.asking);
+        let bytes = std::fs::read(&item.photo)?;
+        let Asking { detail, max_tokens, decoding, .. } = self.asking;
         // The photo has been checked, and BigTIFF is the one format of ours that is not guessed.
         let format = image::guess_format(&bytes).unwrap_or(image::ImageFormat::Tiff);
         let url =
@@ -85,7 +85,8 @@ impl Remote {
     /// The shift that the server applies for this `pti` field, which it reports in full.
     fn applied(&self, pti: Value, sample: &Item) -> Result<Value> {
         let mut request = self.request(sample)?;
-        (request["pti"], request["max_tokens"]) = (pti, 1.into());
+        request["pti"] = pti;
+        request["max_tokens"] = 1.into();
         Ok(self.client.chat(&request)?.1["pti"].take())
     }
 
@@ -179,7 +180,8 @@ impl Answerer for Remote {
     ) -> Result<()> {
         let plain = self.request(item)?;
         arms.iter().try_for_each(|arm| {
-            let (mut request, mut pti) = (plain.clone(), arm.definition.clone());
+            let mut request = plain.clone();
+            let mut pti = arm.definition.clone();
             for (field, value) in arm.extras.fields() {
                 pti.as_object_mut().and_then(|own| own.shift_remove(&field));
                 request[field] = value;

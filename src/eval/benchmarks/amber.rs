@@ -172,14 +172,13 @@ impl Amber {
     }
 
     fn read_description(&self, text: &str, present: &[String], tempting: &[String]) -> Reading {
-        let (mut reading, mut previous) = (Reading::default(), None);
+        let mut reading = Reading::default();
+        let mut previous = None;
         for span in words::tokens(text) {
             let word = &text[span.clone()];
             let Some(noun) = self.noun(word, previous.replace(word)) else { continue };
-            let (is_same, is_like) = (
-                |word: &str| word == noun,
-                |word: &str| word == noun || self.similar.contains(&(noun, word)),
-            );
+            let is_same = |word: &str| word == noun;
+            let is_like = |word: &str| word == noun || self.similar.contains(&(noun, word));
             let mut is_invented = false;
             if !self.safe.iter().any(|safe| safe == noun) {
                 let mut covered = self.owner(present, is_same);
@@ -216,7 +215,8 @@ impl Benchmark for Amber {
     }
 
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
-        let (mut described, mut kinds) = ([0.0; 9], [Confusion::default(); KINDS.len()]);
+        let mut described = [0.0; 9];
+        let mut kinds = [Confusion::default(); KINDS.len()];
         for (item, answer) in answers {
             match &self.truths[item.truth] {
                 Truth::Question { kind, label } => {
@@ -253,8 +253,9 @@ impl Benchmark for Amber {
         let pooled = |kinds: &[Confusion]| {
             rates(std::array::from_fn(|index| kinds.iter().map(|kind| kind[index]).sum()))
         };
-        let ([accuracy, precision, recall, f1], chair, cover) =
-            (pooled(kinds), percent(invented, nouns), percent(covered, present));
+        let [accuracy, precision, recall, f1] = pooled(kinds);
+        let chair = percent(invented, nouns);
+        let cover = percent(covered, present);
         let mut scores = named(
             "",
             [

@@ -130,8 +130,9 @@ impl Chair {
     }
 
     pub fn caption(&self, item: &Item, text: &str) -> Caption {
-        let ((mentions, length), truth, mut seen) =
-            (self.source.read(text), &self.truths[item.truth], BTreeSet::new());
+        let (mentions, length) = self.source.read(text);
+        let truth = &self.truths[item.truth];
+        let mut seen = BTreeSet::new();
         Caption {
             length,
             objects_present: truth.len(),
@@ -160,7 +161,8 @@ impl Chair {
         item: &Item,
         text: &str,
     ) -> impl Iterator<Item = (Range<usize>, usize, bool)> {
-        let (mentions, truth) = (self.source.read(text).0, &self.truths[item.truth]);
+        let mentions = self.source.read(text).0;
+        let truth = &self.truths[item.truth];
         mentions.into_iter().map(|own| (own.span, own.object, truth.contains(&own.object)))
     }
 

@@ -55,9 +55,12 @@ impl Reader {
         let words = Vec::from_iter(spans.iter().map(|span| text[span.clone()].to_lowercase()));
         let is = |word: &str, name: &str| word == name || word == plural(name);
         let has_toilet = words.iter().any(|word| is(word, "toilet"));
-        let (mut mentions, mut length, mut at) = (Vec::new(), 0, 0);
+        let mut mentions = Vec::new();
+        let mut length = 0;
+        let mut at = 0;
         while at < words.len() {
-            let (word, next) = (&*words[at], words.get(at + 1).map_or("", String::as_str));
+            let word = &*words[at];
+            let next = words.get(at + 1).map_or("", String::as_str);
             let is_qualifier = (is(word, "baby") || is(word, "adult"))
                 && ANIMALS.split(' ').any(|animal| is(next, animal))
                 || is(word, "passenger") && (is(next, "jet") || is(next, "train"));

@@ -26,7 +26,8 @@ struct Question {
 impl Mme {
     /// An id is the subset, a slash, and the question's number in it, from 1.
     pub fn read(folder: &Path, subsets: &[String]) -> Result<(Self, Vec<Item>)> {
-        let (mut truths, mut items) = (Vec::new(), Vec::new());
+        let mut truths = Vec::new();
+        let mut items = Vec::new();
         for (subset, name) in subsets.iter().enumerate() {
             let own = folder.join(name);
             let listing = ["jsonl", "json"]
@@ -53,7 +54,8 @@ impl Mme {
 fn beside_photos(subset: &Path) -> Result<Vec<Question>> {
     let [images, texts] =
         if subset.join("images").is_dir() { ["images", "questions_answers_YN"] } else { ["", ""] };
-    let (photos, mut questions) = (list(&subset.join(images))?, Vec::new());
+    let photos = list(&subset.join(images))?;
+    let mut questions = Vec::new();
     for file in list(&subset.join(texts))?.iter().filter(|path| has_extension(path, "txt")) {
         let photo = photos.iter().find(|path| {
             path.file_stem() == file.file_stem() && ImageFormat::from_path(path).is_ok()
@@ -95,8 +97,8 @@ impl Benchmark for Mme {
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
         let is_right =
             |(item, answer): &&(&Item, &str)| said(answer) == Some(self.truths[item.truth].1.0);
-        let (right, mut counts) =
-            (answers.iter().filter(is_right).count(), vec![[0.0; 4]; self.subsets.len()]);
+        let right = answers.iter().filter(is_right).count();
+        let mut counts = vec![[0.0; 4]; self.subsets.len()];
         counts[self.truths[answers[0].0.truth].0] =
             [answers.len(), right, 1, (right == answers.len()).into()].map(|count| count as f64);
         counts.into_flattened()

@@ -82,8 +82,8 @@ impl Mmhal {
             .iter()
             .flat_map(|arm| items.iter().map(|item| item.truth).zip(arm.texts.iter().cloned()));
         let jobs = Vec::from_iter(BTreeSet::from_iter(answers));
-        let (progress, ratings) =
-            (Progress::new(jobs.len(), "judgements"), Mutex::new(HashMap::new()));
+        let progress = Progress::new(jobs.len(), "judgements");
+        let ratings = Mutex::new(HashMap::new());
         in_parallel(&jobs, JUDGED_AT_ONCE, |job @ (index, answer)| {
             let prompt = judge.prompt(&self.records[*index], answer);
             let input =

@@ -95,7 +95,8 @@ impl Label {
 type Confusion = [f64; 5];
 
 fn confuse(counts: &mut Confusion, truth: bool, said: Option<bool>, positive: bool) {
-    let (is, is_said) = (truth == positive, said == Some(positive));
+    let is = truth == positive;
+    let is_said = said == Some(positive);
     for (count, holds) in
         counts.iter_mut().zip([true, said == Some(truth), is, is_said, is && is_said])
     {

@@ -28,7 +28,8 @@ struct Question {
 impl Pope {
     /// With several files, an id is the file's stem, a slash, and the question's own.
     pub fn read(files: &[PathBuf], images: &Path) -> Result<(Self, Vec<Item>)> {
-        let (mut pope, mut items) = (Self { subsets: Vec::new(), truths: Vec::new() }, Vec::new());
+        let mut pope = Self { subsets: Vec::new(), truths: Vec::new() };
+        let mut items = Vec::new();
         for (subset, path) in files.iter().enumerate() {
             let stem = path.file_stem().unwrap_or_default().to_string_lossy();
             for (number, Question { question_id, image, text, label }) in

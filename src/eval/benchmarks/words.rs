@@ -6,9 +6,11 @@ use std::ops::Range;
 /// Words and punctuation. Hyphens and slashes join, and an ending such as `'s` stands apart.
 pub fn tokens(text: &str) -> Vec<Range<usize>> {
     let is_word = |c: char| c.is_alphanumeric() || "-/_".contains(c);
-    let (mut tokens, mut at) = (Vec::<Range<usize>>::new(), 0);
+    let mut tokens = Vec::<Range<usize>>::new();
+    let mut at = 0;
     while let Some(first) = text[at..].chars().next() {
-        let (rest, follows_word) = (&text[at..], text[..at].ends_with(char::is_alphanumeric));
+        let rest = &text[at..];
+        let follows_word = text[..at].ends_with(char::is_alphanumeric);
         let word_from = |start: usize| {
             rest[start..].find(|c| !is_word(c)).map_or(rest.len(), |end| start + end)
         };

@@ -112,7 +112,8 @@ impl<'a> Report<'a> {
         cell: impl Fn(&Row, &str) -> T,
     ) -> Vec<Vec<T>> {
         let Comparison { names, rows, .. } = &self.comparison;
-        let (is_turned, mut table) = (names.len() > MOST_COLUMNS, Vec::new());
+        let is_turned = names.len() > MOST_COLUMNS;
+        let mut table = Vec::new();
         let at = |row: usize, score: usize| match (row.checked_sub(1), score.checked_sub(1)) {
             (None, None) => T::default(),
             (Some(row), None) => heading(&rows[row].name),

@@ -25,7 +25,8 @@ impl Report<'_> {
         let table = self.table(
             |name| json!({"heading": name}),
             |row, score| {
-                let (own, is_baseline) = (row.estimate(score), row.name == baseline.name);
+                let own = row.estimate(score);
+                let is_baseline = row.name == baseline.name;
                 let range = if is_baseline { own } else { row.minus(baseline, score) };
                 let end = |value: f64| format!("{}{}", if value > 0.0 && !is_baseline { "+" } else { "" }, figure(value, score));
                 let is_clear = !is_baseline && (range.low > 0.0 || range.high < 0.0);
@@ -71,7 +72,8 @@ impl Report<'_> {
 
 /// The text in pieces, each with whether it is invented if it names an object.
 fn pieces(text: &str, marks: Vec<(Range<usize>, bool)>) -> Vec<(&str, Option<bool>)> {
-    let (mut pieces, mut at) = (Vec::new(), text.len() - text.trim_start().len());
+    let mut pieces = Vec::new();
+    let mut at = text.len() - text.trim_start().len();
     for (span, is_invented) in marks {
         pieces.extend([(&text[at..span.start], None), (&text[span.clone()], Some(is_invented))]);
         at = span.end;

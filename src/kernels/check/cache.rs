@@ -104,7 +104,8 @@ impl<'a> Run<'a> {
     fn copy(&mut self) -> Result<Vec<Tensor>> {
         let [first, second] = [0, 1].map(|index| self.sequences[index].0[0]);
         self.cache.copy_blocks(&[(first, 1), (second, first)])?;
-        (self.sequences[0].0[0], self.sequences[1].0[0]) = (1, first);
+        self.sequences[0].0[0] = 1;
+        self.sequences[1].0[0] = first;
         self.contents()
     }
 

@@ -33,7 +33,8 @@ impl Guard {
     fn failures(&self, shape: String, check: impl FnOnce() -> Vec<Operation>) -> Vec<Operation> {
         let mut failures = self.failures.lock().expect("loading ends if a check panics");
         let timed = |shape: &String| {
-            let (start, failed) = (Instant::now(), check());
+            let start = Instant::now();
+            let failed = check();
             tracing::debug!(took = ?start.elapsed(), "checked {shape}");
             failed
         };
@@ -102,7 +103,8 @@ impl Kernels for Guard {
     }
 
     fn norm(&self, weights: NormWeights) -> Result<Box<dyn Norm>> {
-        let (width, has_bias) = (weights.scale.elem_count(), weights.bias.is_some());
+        let width = weights.scale.elem_count();
+        let has_bias = weights.bias.is_some();
         let check = |kernels: &dyn Kernels| layers::norm(kernels, width, has_bias, 3);
         self.choose(format!("norms of {width}, bias {has_bias}"), check).norm(weights)
     }

@@ -103,7 +103,8 @@ pub fn tower_attention(
 ) -> Outcome {
     let shape = format!("{heads} heads of {head_dim}, windows {windows:?}");
     compare(Operation::TowerAttention, shape, kernels, |kernels| {
-        let (attention, rows) = (kernels.window_attention(heads, head_dim)?, windows.iter().sum());
+        let attention = kernels.window_attention(heads, head_dim)?;
+        let rows = windows.iter().sum();
         let qkv = to_kernels(&random(1, &[rows, 3 * heads * head_dim], 2.0)?, kernels)?;
         let rotation = head_dim
             .is_multiple_of(2)

@@ -103,7 +103,8 @@ fn difference((actual, expected): (&Pick, &Pick)) -> f32 {
         let logprobs = pick.logprobs.iter();
         logprobs.flat_map(|own| [&[own.chosen], &own.top[..]].concat()).collect()
     };
-    let (own, other) = (reported(actual), reported(expected));
+    let own = reported(actual);
+    let other = reported(expected);
     if actual.token != expected.token || own.len() != other.len() {
         return 1.0;
     }

@@ -16,7 +16,8 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
 
     let mut outcomes = Vec::new();
     // Every height of a CPU's tile, or several bands of rows.
-    let (every_tile, bands) = (Vec::from_iter(1..=13), vec![1, 301]);
+    let every_tile = Vec::from_iter(1..=13);
+    let bands = vec![1, 301];
     let products = shapes(
         vec![(1, 1, &every_tile), (45, 70, &every_tile)],
         vec![(999, 300, &bands), (4096, 1024, &bands)],

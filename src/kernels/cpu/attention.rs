@@ -48,7 +48,8 @@ struct Query {
 
 impl<P: Path> Attention<'_, P> {
     pub fn run(&self, pool: &Pool, segments: &[Segment]) -> Result<Tensor> {
-        let (mut tasks, mut rows) = (Vec::new(), 0);
+        let mut tasks = Vec::new();
+        let mut rows = 0;
         for segment in segments {
             let count = segment.tokens.len() * self.group();
             for kv_head in 0..self.layout.0.kv_heads {
@@ -81,7 +82,8 @@ impl<P: Path> Attention<'_, P> {
 
     #[inline(always)]
     fn query(&self, task: &Task, index: usize) -> Query {
-        let (token, tokens) = (index / self.group(), &task.segment.tokens);
+        let token = index / self.group();
+        let tokens = &task.segment.tokens;
         Query {
             row: task.first_row + token,
             head: task.kv_head * self.group() + index % self.group(),
@@ -91,7 +93,8 @@ impl<P: Path> Attention<'_, P> {
 
     #[inline(always)]
     fn load_query(&self, query: &Query, vector: &mut [f32]) {
-        let (dim, row_heads) = (self.head_dim(), self.heads + 2 * self.layout.0.kv_heads);
+        let dim = self.head_dim();
+        let row_heads = self.heads + 2 * self.layout.0.kv_heads;
         vector.copy_from_slice(&self.qkv[(query.row * row_heads + query.head) * dim..][..dim]);
         if let Some(rotation) = self.rotation {
             math::rotate(vector, rotation, query.row);
@@ -102,7 +105,8 @@ impl<P: Path> Attention<'_, P> {
     /// No other thread may answer the same queries.
     #[inline(always)]
     unsafe fn answer(&self, task: &Task, output: &Output) {
-        let (dim, depth) = (self.head_dim(), self.layout.head_chunks());
+        let dim = self.head_dim();
+        let depth = self.layout.head_chunks();
         let first_chunk = |block: BlockId, part: Part| {
             block as usize * self.layout.block_chunks()
                 + self.layout.offset(self.layer, task.kv_head, part)
@@ -130,7 +134,8 @@ impl<P: Path> Attention<'_, P> {
                 self.path.multiply(&packed, keys.iter(), scores);
             }
             for (row, total) in totals[..rows].iter_mut().enumerate() {
-                let (scores, weights) = (&mut scores[row..], &mut weights[row..]);
+                let scores = &mut scores[row..];
+                let weights = &mut weights[row..];
                 *total = softmax_numerators::<P>(scores, weights, rows, query(row).visible, dim);
             }
             for step in 0..depth {
@@ -179,7 +184,8 @@ fn softmax_numerators<P: Path>(
     let scale = LOG2_E / (head_dim as f32).sqrt();
     let mut totals = [0.0; SIDE];
     for line in 0..scores.len().div_ceil(stride) {
-        let (Line(scores), Line(weights)) = (&scores[line * stride], &mut weights[line * stride]);
+        let Line(scores) = &scores[line * stride];
+        let Line(weights) = &mut weights[line * stride];
         for lane in 0..SIDE {
             let power = (scores[lane] - highest) * scale;
             // The total is of the weights as they are stored, so cutting them short adds no bias.

@@ -62,7 +62,8 @@ impl<P: Path> PackedCache<P> {
     }
 
     fn turn(&mut self, &Turn { part, slots, directions, strength, is_weighted }: &Turn) {
-        let (path, layout) = (self.path, self.layout);
+        let path = self.path;
+        let layout = self.layout;
         let CacheShape { kv_heads, head_dim, .. } = layout.0;
         let mut directions = directions.to_vec();
         let mut strengths = Vec::new();
@@ -141,7 +142,8 @@ impl<P: Path> Pass for PackedPass<'_, P> {
     }
 
     fn attend(&mut self, layer: usize, qkv: &Tensor) -> Result<Tensor> {
-        let (path, layout) = (self.cache.path, self.cache.layout);
+        let path = self.cache.path;
+        let layout = self.cache.layout;
         let CacheShape { kv_heads, head_dim, .. } = layout.0;
         let width = qkv.dim(1)?;
         let heads = width / head_dim - 2 * kv_heads;
@@ -165,7 +167,8 @@ impl<P: Path> Pass for PackedPass<'_, P> {
                 }
             },
         );
-        let (chunks, rotation) = (&*self.cache.chunks, Some(self.rotation));
+        let chunks = &*self.cache.chunks;
+        let rotation = Some(self.rotation);
         let attention =
             Attention { path, chunks, layout, layer, qkv, heads, rotation, causal: true };
         attention.run(&self.cache.pool, self.segments)

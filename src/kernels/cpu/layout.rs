@@ -153,7 +153,8 @@ impl<T: Element> Chunk<T> {
     /// Up to [`SIDE`] values, then zeros.
     #[inline(always)]
     pub fn set_column(&mut self, column: usize, values: &[f32]) {
-        let (line, all) = (Line::<T>::new(values), self.0.as_flattened_mut());
+        let line = Line::<T>::new(values);
+        let all = self.0.as_flattened_mut();
         for (step, group) in line.0.chunks_exact(T::GROUP).enumerate() {
             all[Self::index(step * T::GROUP, column % SIDE)..][..T::GROUP].copy_from_slice(group);
         }

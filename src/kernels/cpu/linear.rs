@@ -85,7 +85,8 @@ impl<M: Multiplier> PackedLinear<M> {
     }
 
     fn pack_input(&self, x: &[f32], left: &mut [M::Inputs]) -> Vec<Scale> {
-        let (mut scales, height) = (vec![Scale::default(); x.len() / self.inputs], M::Set::ROWS);
+        let mut scales = vec![Scale::default(); x.len() / self.inputs];
+        let height = M::Set::ROWS;
         let tiles = left.chunks_mut(height * self.depth()).zip(scales.chunks_mut(height));
         self.pool.run_each(tiles.zip(x.chunks(height * self.inputs)), |((tile, scales), x)| {
             let mut scratch = Scratch::new();
@@ -184,7 +185,8 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
         let product =
             Product { rows, left, scales: &scales, residual: residual.as_deref(), output: &output };
 
-        let (tiles, panels) = (rows.div_ceil(M::Set::ROWS), self.outputs.div_ceil(SIDE));
+        let tiles = rows.div_ceil(M::Set::ROWS);
+        let panels = self.outputs.div_ceil(SIDE);
         let bands = size_of_val(product.left).div_ceil(BAND_BYTES).clamp(1, tiles.max(1));
         let stripes = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(bands).min(panels);
         self.pool.run(bands * stripes, |task| {
@@ -208,11 +210,13 @@ fn pack_weights<M: Multiplier, S: Element>(
     matrix: &Tensor,
     panels: Vec<(&mut [M::Weights], &mut Line<f32>)>,
 ) -> Result<()> {
-    let (inputs, matrix) = (matrix.dim(1)?, &*values::<S>(matrix)?);
+    let inputs = matrix.dim(1)?;
+    let matrix = &*values::<S>(matrix)?;
     pool.run_each(
         panels.into_iter().zip(matrix.chunks(SIDE * inputs)),
         |((panel, Line(scales)), rows)| {
-            let (mut wide, mut scratch) = (vec![0.0; inputs], Scratch::new());
+            let mut wide = vec![0.0; inputs];
+            let mut scratch = Scratch::new();
             set.vectorized(
                 #[inline(always)]
                 || {

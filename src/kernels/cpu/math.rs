@@ -36,7 +36,8 @@ fn exp2_by<const TERMS: usize>(x: f32, series: [f32; TERMS]) -> f32 {
     // Adding this leaves the nearest integer, with the exponent's bias, in the low bits.
     const ROUND: f32 = 12_582_912.0 + 127.0;
     let rounded = x + ROUND;
-    let (fraction, mut sum) = (x - (rounded - ROUND), series[TERMS - 1]);
+    let fraction = x - (rounded - ROUND);
+    let mut sum = series[TERMS - 1];
     for power in (0..TERMS - 1).rev() {
         sum = sum.mul_add(fraction, series[power]);
     }
@@ -93,7 +94,8 @@ fn gelu_tanh(x: f32) -> f32 {
 /// Adds up `term(a[i], b[i])` in separate lanes, since the compiler may not reorder one sum.
 #[inline(always)]
 fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<SIDE>(), b.as_chunks::<SIDE>());
+    let (a, a_rest) = a.as_chunks::<SIDE>();
+    let (b, b_rest) = b.as_chunks::<SIDE>();
     let mut lanes = [0.0; SIDE];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..SIDE {

@@ -33,7 +33,8 @@ impl<P: Path> RowNorm<P> {
 
 impl<P: Path> Norm for RowNorm<P> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (input, width) = (&*values::<f32>(x)?, self.scale.len());
+        let input = &*values::<f32>(x)?;
+        let width = self.scale.len();
         if x.dim(1)? != width {
             bail!("{x:?} does not fit a norm of {width}");
         }

@@ -85,7 +85,8 @@ impl Pool {
         items: impl ExactSizeIterator<Item = T> + Send,
         task: impl Fn(T) + Sync,
     ) {
-        let (count, items) = (items.len(), Mutex::new(items));
+        let count = items.len();
+        let items = Mutex::new(items);
         self.run(count, |_| {
             let item = items.lock().ok().and_then(|mut items| items.next());
             task(item.expect("one item for each task"));

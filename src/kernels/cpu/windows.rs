@@ -51,7 +51,9 @@ impl<P: Path> WindowAttention for Windows<P> {
 
         let ids: Vec<BlockId> =
             (0..windows.iter().map(|len| len.div_ceil(SIDE) as BlockId).sum()).collect();
-        let (mut segments, mut block_rows, mut start) = (Vec::new(), Vec::new(), 0);
+        let mut segments = Vec::new();
+        let mut block_rows = Vec::new();
+        let mut start = 0;
         for &len in windows {
             segments.push(Segment { tokens: 0..len, blocks: &ids[block_rows.len()..], state: 0 });
             let end = start + len;

@@ -71,12 +71,16 @@ impl Pass for PagedPass<'_> {
 
     fn attend(&mut self, layer: usize, qkv: &Tensor) -> Result<Tensor> {
         let Self { gpu, heads, layout, .. } = *self;
-        let (rows, plan) = (layout.rows, gpu.address(&self.plan)?);
+        let rows = layout.rows;
+        let plan = gpu.address(&self.plan)?;
         let planned = |start: usize| plan + 4 * start as u64;
         let by_head = || gpu.output((rows, heads.queries * heads.head_dim), gpu.dtype);
-        let (rotated, out, [keys, values]) = (by_head()?, by_head()?, &self.planes[layer]);
-        let (queries, keys, values) =
-            (gpu.address(&rotated)?, gpu.address(keys)?, gpu.address(values)?);
+        let rotated = by_head()?;
+        let out = by_head()?;
+        let [keys, values] = &self.planes[layer];
+        let queries = gpu.address(&rotated)?;
+        let keys = gpu.address(keys)?;
+        let values = gpu.address(values)?;
         let rotate = Rotate {
             qkv: gpu.matrix(qkv, rows, heads.qkv_width())?,
             cos: plan,
@@ -168,7 +172,9 @@ struct WindowPlan {
 
 impl Windows {
     fn attend(&self, qkv: &Tensor, plan: &WindowPlan) -> Result<Tensor> {
-        let (gpu, heads, rows) = (&self.gpu, self.heads, plan.rows);
+        let gpu = &self.gpu;
+        let heads = self.heads;
+        let rows = plan.rows;
         let source = gpu.matrix(qkv, rows, heads.qkv_width())?;
         let width = heads.queries * heads.head_dim;
         let rotate = |rotation| self.rotate(source, rows, rotation);
@@ -196,7 +202,8 @@ impl Windows {
 
     /// All queries, all keys, then all values.
     fn rotate(&self, qkv: u64, rows: usize, [cos, sin]: &[Tensor; 2]) -> Result<Tensor> {
-        let (gpu, heads) = (&self.gpu, self.heads);
+        let gpu = &self.gpu;
+        let heads = self.heads;
         let rotated = gpu.output((3, rows, heads.queries * heads.head_dim), gpu.dtype)?;
         let part = |index| gpu.address(&rotated.get(index)?);
         let rotate = Rotate {

@@ -93,7 +93,9 @@ impl KvCache for PagedCache {
             return self.portable.begin(segments, rotation);
         }
         let Plan { layout, words, longest_context } = self.plan(segments, rotation, 0);
-        let (gpu, heads, planes) = (&*self.gpu, self.heads, &self.portable.layers);
+        let gpu = &*self.gpu;
+        let heads = self.heads;
+        let planes = &self.portable.layers;
         Ok(Box::new(PagedPass {
             gpu,
             heads,
@@ -116,8 +118,10 @@ impl KvCache for PagedCache {
         let Some(plan) = plan.filter(Graphs::has_room_for) else {
             return layers(x, &mut *self.begin(segments, rotation)?);
         };
-        let (gpu, heads, planes, layout) =
-            (&*self.gpu, self.heads, &self.portable.layers, plan.layout);
+        let gpu = &*self.gpu;
+        let heads = self.heads;
+        let planes = &self.portable.layers;
+        let layout = plan.layout;
         let network = |x: &Tensor, plan: &Tensor| {
             layers(
                 x,
@@ -152,7 +156,8 @@ impl KvCache for PagedCache {
         }
         let pairs: Vec<BlockId> = copies.iter().flat_map(|&(from, to)| [from, to]).collect();
         self.assert_owns(pairs.iter().copied());
-        let (gpu, pairs) = (&self.gpu, self.gpu.upload(&pairs)?);
+        let gpu = &self.gpu;
+        let pairs = self.gpu.upload(&pairs)?;
         let block_vectors = BLOCK_TOKENS * self.heads.keys * self.heads.head_dim / 8;
         let copy = CopyBlocks {
             cache: gpu.address(&self.portable.stored)?,
@@ -171,8 +176,8 @@ impl KvCache for PagedCache {
             return self.portable.shift(turns);
         }
         self.assert_owns(places.iter().map(|place| place.slot / BLOCK_TOKENS as u32));
-        let (uploaded, CacheShape { layers, kv_heads, head_dim }) =
-            (self.gpu.upload(&places)?, self.portable.shape);
+        let uploaded = self.gpu.upload(&places)?;
+        let CacheShape { layers, kv_heads, head_dim } = self.portable.shape;
         let mut shift = Shift {
             cache: self.gpu.address(&self.portable.stored)?,
             places: self.gpu.address(&uploaded)?,
@@ -184,8 +189,8 @@ impl KvCache for PagedCache {
         };
         for (index, turn) in turns.iter().enumerate() {
             let directions = self.directions(turn)?;
-            (shift.directions[index], shift.strengths[index]) =
-                (self.gpu.address(&directions)?, turn.strength);
+            shift.directions[index] = self.gpu.address(&directions)?;
+            shift.strengths[index] = turn.strength;
         }
         // SAFETY: the places are in the cache, and `self` keeps the directions while the turns do.
         unsafe { self.gpu.run(shift.over(places.len())?) }

@@ -89,7 +89,8 @@ impl Gpu {
     /// A tensor for a kernel to fill.
     pub fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         let shape = shape.into();
-        let (len, which) = (shape.elem_count(), usize::from(dtype == DType::F32));
+        let len = shape.elem_count();
+        let which = usize::from(dtype == DType::F32);
         if let Some(Arena { stores, used }) = &mut *self.arena() {
             let start = used[which];
             used[which] += len.next_multiple_of(ALIGNMENT);

@@ -83,7 +83,8 @@ pub struct Hardware {
 impl Hardware {
     pub fn new(gpu: &CudaDevice) -> Result<Self> {
         let stream = gpu.cuda_stream();
-        let (context, blas) = (stream.context(), CudaBlas::new(stream.clone()).w()?);
+        let context = stream.context();
+        let blas = CudaBlas::new(stream.clone()).w()?;
         let workspace = stream.alloc_zeros::<u8>(WORKSPACE_BYTES).w()?;
         let address = workspace.device_ptr(&stream).0 as *mut c_void;
         let f32_sums = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
@@ -159,7 +160,8 @@ impl Driver for Hardware {
     }
 
     unsafe fn launch(&self, kernel: &str, grid: [u32; 3], threads: u32, args: &[u8]) -> Result<()> {
-        let (function, stream) = (self.function(kernel)?.cu_function(), self.stream.cu_stream());
+        let function = self.function(kernel)?.cu_function();
+        let stream = self.stream.cu_stream();
         self.stream.context().bind_to_thread().w()?;
         let parameters = &mut [args.as_ptr().cast_mut().cast()];
         // SAFETY: the driver only copies `args`, and the caller vouches for them.
@@ -174,7 +176,9 @@ impl Driver for Hardware {
             DType::BF16 => cudaDataType::CUDA_R_16BF,
             _ => cudaDataType::CUDA_R_16F,
         };
-        let ([m, n, k], one, zero) = ([m, n, k].map(|size| size as i32), 1f32, 0f32);
+        let [m, n, k] = [m, n, k].map(|size| size as i32);
+        let one = 1f32;
+        let zero = 0f32;
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: the caller vouches for the matrices, and f32 sums take f32 factors.
         unsafe {
@@ -206,8 +210,8 @@ impl Driver for Hardware {
     unsafe fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).w()?;
         // The recording has to end even if the work fails.
-        let (worked, graph) =
-            (work(), self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0)));
+        let worked = work();
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0));
         worked?;
         let Some(graph) = graph.w()?.map(OwnedGraph) else { bail!("the graph is empty") };
         Ok(Box::new(move || graph.launch()))

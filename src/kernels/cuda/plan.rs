@@ -41,7 +41,9 @@ pub struct Layout {
 impl Plan {
     /// `group` query heads share a KV head. `padding` rows follow the segments', and do nothing.
     pub fn new(segments: &[Segment], rotation: &Rotation, group: usize, padding: usize) -> Self {
-        let (mut slots, mut tasks, mut tables) = (Vec::new(), Vec::new(), Vec::<u32>::new());
+        let mut slots = Vec::new();
+        let mut tasks = Vec::new();
+        let mut tables = Vec::<u32>::new();
         for Segment { tokens, blocks, .. } in segments {
             let task = Task {
                 first_row: slots.len() as u32,
@@ -94,7 +96,8 @@ fn cut(task: Task, queries: usize) -> impl Iterator<Item = Task> {
 }
 
 pub fn window_tasks(windows: &[usize]) -> Vec<Task> {
-    let (mut tasks, mut first_row) = (Vec::new(), 0);
+    let mut tasks = Vec::new();
+    let mut first_row = 0;
     for &len in windows {
         tasks.extend(cut(Task { first_row, seen: len as u32, ..Task::default() }, len));
         first_row += len as u32;
@@ -176,7 +179,8 @@ mod tests {
     #[test]
     fn only_a_long_context_in_a_small_batch_is_split() {
         // LLaVA-7B has 32 heads. Each of an H100's multiprocessors fits three blocks, and an L4's two.
-        let (h100, l4) = (132 * 3, 58 * 2);
+        let h100 = 132 * 3;
+        let l4 = 58 * 2;
         assert_eq!(splits(32, 700, h100), 11);
         assert_eq!(splits(32, 4000, h100), 12);
         assert_eq!(splits(32, 4000, l4), 3);

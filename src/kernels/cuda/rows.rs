@@ -53,11 +53,15 @@ impl Product {
 
 impl Linear for Product {
     fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let (gpu, rows, (outputs, inputs)) = (&self.gpu, x.dim(0)?, self.weight.dims2()?);
-        let (x, product) = (x.contiguous()?, gpu.output((rows, outputs), gpu.dtype)?);
+        let gpu = &self.gpu;
+        let rows = x.dim(0)?;
+        let (outputs, inputs) = self.weight.dims2()?;
+        let x = x.contiguous()?;
+        let product = gpu.output((rows, outputs), gpu.dtype)?;
         // A row-major matrix is its transpose to cuBLAS, so `x · weightᵀ` is `weightᵀ · x`.
-        let (a, b, c) =
-            (gpu.address(&self.weight)?, gpu.matrix(&x, rows, inputs)?, gpu.address(&product)?);
+        let a = gpu.address(&self.weight)?;
+        let b = gpu.matrix(&x, rows, inputs)?;
+        let c = gpu.address(&product)?;
         // SAFETY: the sizes are those of the three tensors.
         unsafe {
             gpu.driver.multiply(Gemm { a, b, c, m: outputs, n: rows, k: inputs }, gpu.dtype)?
@@ -68,7 +72,8 @@ impl Linear for Product {
             (Epilogue::Gated, ..) => gpu.output((rows, outputs / 2), gpu.dtype)?,
             _ => product.clone(),
         };
-        let (width, residual) = (out.dim(1)?, residual.map(Tensor::contiguous).transpose()?);
+        let width = out.dim(1)?;
+        let residual = residual.map(Tensor::contiguous).transpose()?;
         let finish = Finish {
             product: c,
             bias: gpu.optional(&self.bias)?,
@@ -104,7 +109,9 @@ impl RowNorm {
         out: &Tensor,
         vectors: Range<usize>,
     ) -> Result<()> {
-        let (gpu, (rows, stride), width) = (&self.gpu, x.dims2()?, self.weights.scale.elem_count());
+        let gpu = &self.gpu;
+        let (rows, stride) = x.dims2()?;
+        let width = self.weights.scale.elem_count();
         if !stride.is_multiple_of(width) || vectors.end * width > stride {
             bail!("{x:?} does not fit a norm of {width}");
         }
@@ -133,8 +140,8 @@ impl Norm for RowNorm {
     }
 
     fn after(&self, linear: &dyn Linear, x: &Tensor, residual: &Tensor) -> Result<[Tensor; 2]> {
-        let (sum, out) =
-            (linear.forward(x, None)?, self.gpu.output(residual.shape(), self.gpu.dtype)?);
+        let sum = linear.forward(x, None)?;
+        let out = self.gpu.output(residual.shape(), self.gpu.dtype)?;
         self.run(&sum, Some(&residual.contiguous()?), &out, 0..1).map(|()| [sum, out])
     }
 

@@ -43,8 +43,8 @@ fn a_view_moves_without_the_rest_of_its_storage() -> Result<()> {
 
 /// Runs the f16 test in a new process, on another build of the kernels. Returns its output if it fails.
 fn rerun(is_sanitized: bool, planted: Option<(&str, &str)>) -> Option<String> {
-    let (folder, mut command) =
-        (tempfile::tempdir().unwrap(), Command::new(std::env::current_exe().unwrap()));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(std::env::current_exe().unwrap());
     let flags: &[&str] = if is_sanitized { &["-fsanitize=address", "-O1"] } else { &[] };
     command.env(LIBRARY_VARIABLE, compile(folder.path(), flags, planted));
     if is_sanitized {

@@ -119,7 +119,8 @@ impl Pass for GatheringPass<'_> {
         let mut row = 0;
         for view in &self.views {
             let seen = |stored: &Tensor| stored.index_select(&view.slots, 0)?.to_dtype(qkv.dtype());
-            let (k, v) = (seen(keys)?, seen(values)?);
+            let k = seen(keys)?;
+            let v = seen(values)?;
             for rows in query_chunks(view.tokens.len(), heads, view.tokens.end) {
                 let q = queries.narrow(0, row + rows.start, rows.len())?;
                 outputs.push(attention(&q, &k, &v, Some(&view.mask(rows)?))?);

@@ -115,14 +115,19 @@ impl WindowAttention for Windows {
         let heads = self.heads;
         let qkv = qkv.reshape((qkv.dim(0)?, 3 * heads, ()))?;
         let part = |index: usize| qkv.narrow(1, index * heads, heads);
-        let (mut q, mut k, v) = (part(0)?, part(1)?, part(2)?);
+        let mut q = part(0)?;
+        let mut k = part(1)?;
+        let v = part(2)?;
         if let Some(rotation) = rotation {
             let rotor = Rotor::new(rotation, qkv.device())?;
-            (q, k) = (rotor.rotate(&q)?, rotor.rotate(&k)?);
+            q = rotor.rotate(&q)?;
+            k = rotor.rotate(&k)?;
         }
-        let (mut outputs, mut start) = (Vec::new(), 0);
+        let mut outputs = Vec::new();
+        let mut start = 0;
         for &len in windows {
-            let (k, v) = (k.narrow(0, start, len)?, v.narrow(0, start, len)?);
+            let k = k.narrow(0, start, len)?;
+            let v = v.narrow(0, start, len)?;
             for rows in query_chunks(len, heads, len) {
                 let queries = q.narrow(0, start + rows.start, rows.len())?;
                 outputs.push(attention(&queries, &k, &v, None)?);
@@ -177,13 +182,15 @@ fn attention(q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Resul
 
 /// `[heads, rows, context]`, in f32.
 fn scores(q: &Tensor, k: &Tensor) -> Result<Tensor> {
-    let ((rows, heads, head_dim), (context, kv_heads, _)) = (q.dims3()?, k.dims3()?);
+    let (rows, heads, head_dim) = q.dims3()?;
+    let (context, kv_heads, _) = k.dims3()?;
     let scores = grouped(q, kv_heads)?.matmul(&grouped(k, kv_heads)?.t()?)?.to_dtype(DType::F32)?;
     scores.reshape((heads, rows, context))? / (head_dim as f64).sqrt()
 }
 
 fn mix(scores: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-    let ((heads, rows, context), (_, kv_heads, head_dim)) = (scores.dims3()?, v.dims3()?);
+    let (heads, rows, context) = scores.dims3()?;
+    let (_, kv_heads, head_dim) = v.dims3()?;
     let scores = mask.map_or(Ok(scores.clone()), |mask| scores.broadcast_add(mask))?;
     let weights = softmax(&scores)?.to_dtype(v.dtype())?;
     let mixed = weights.reshape((kv_heads, (), context))?.matmul(&grouped(v, kv_heads)?)?;

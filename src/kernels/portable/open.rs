@@ -29,8 +29,9 @@ impl OpenAttention<'_> {
     /// What the layer would have given with other scores. `change` gets some rows at a time, as
     /// `[heads, rows, context]` in f32, before the causal mask.
     pub fn rescored(&self, change: impl Fn(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let (keys, values, tokens) =
-            (self.recall(Part::Key)?, self.recall(Part::Value)?, &self.segment.tokens);
+        let keys = self.recall(Part::Key)?;
+        let values = self.recall(Part::Value)?;
+        let tokens = &self.segment.tokens;
         let output = |rows: Range<usize>| {
             let mask = causal_mask(
                 tokens.start + rows.start..tokens.start + rows.end,
@@ -49,7 +50,8 @@ impl OpenAttention<'_> {
 
     /// Of some of the segment's rows.
     fn scores(&self, keys: &Tensor, rows: Range<usize>) -> Result<Tensor> {
-        let (first, count) = (self.rows.start + rows.start, rows.len());
+        let first = self.rows.start + rows.start;
+        let count = rows.len();
         let head_dim = keys.dim(2)?;
         let Rotation { pairs, cos, sin } = self.rotation;
         let own = |all: &[f32]| all[first * pairs..][..count * pairs].to_vec();

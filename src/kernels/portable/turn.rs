@@ -13,7 +13,8 @@ pub enum Push {
 
 /// Over the last dimension. `toward` is broadcast to `x`.
 pub fn turn(x: &Tensor, toward: &Tensor, push: Push) -> Result<Tensor> {
-    let (heading, way) = (unit(x)?, unit(toward)?);
+    let heading = unit(x)?;
+    let way = unit(toward)?;
     let opposing = |strength: f32| {
         let opposition = heading.broadcast_mul(&way)?.sum_keepdim(D::Minus1)?.neg()?.relu()?;
         (opposition + 1.0)? * f64::from(strength)

@@ -59,7 +59,8 @@ impl Dataset {
 
     /// Data sets get moved, and Roboflow writes `../train` for a folder that lies beside the file.
     fn find(&self, split: &str) -> Option<PathBuf> {
-        let (root, split) = (self.root.replace('\\', "/"), split.replace('\\', "/"));
+        let root = self.root.replace('\\', "/");
+        let split = split.replace('\\', "/");
         let beside = self.file.with_file_name(split.trim_start_matches("../"));
         let under_root = self.file.with_file_name(root).join(split);
         [beside, under_root].into_iter().find(|path| path.exists())

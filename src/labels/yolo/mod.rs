@@ -116,7 +116,8 @@ fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
 fn in_labelled_folders(mut pairs: Vec<Pair>) -> Vec<Pair> {
     let folder = |pair: &Pair| pair.photo.parent().map(Path::to_owned);
     let labelled = pairs.iter().filter(|pair| pair.labels.exists());
-    let (labelled, before) = (HashSet::<_>::from_iter(labelled.map(folder)), pairs.len());
+    let labelled = HashSet::<_>::from_iter(labelled.map(folder));
+    let before = pairs.len();
     pairs.retain(|pair| labelled.contains(&folder(pair)));
     if !pairs.is_empty() && pairs.len() < before {
         tracing::warn!(

@@ -54,7 +54,8 @@ pub struct Decoder {
 impl Decoder {
     /// Reads `text.*` and `lm_head`. With no `lm_head`, the embeddings serve as one. `config` has been checked.
     pub fn load(config: Config, checkpoint: &Weights) -> anyhow::Result<Self> {
-        let (weights, kernels) = (checkpoint.at("text"), checkpoint.kernels().clone());
+        let weights = checkpoint.at("text");
+        let kernels = checkpoint.kernels().clone();
         let [vocab_size, width] = weights.dims("embed_tokens.weight")?;
         let shape = config.layer_shape(width)?;
         let rope = config.make_rope(shape.head_dim)?;

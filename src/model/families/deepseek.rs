@@ -179,10 +179,12 @@ fn assemble(
     vocabulary: Vocabulary,
 ) -> Result<Family> {
     let Parts { text, vision, fit, statistics, sam_statistics, shrink } = parts;
-    let (context, aligner) = (text.max_position_embeddings, weights.at("aligner"));
-    let (decoder, tower) =
-        (Decoder::load(text, weights)?, Vit::load(vision, &weights.at("vision"))?);
-    let (width, tokens) = (decoder.width, tower.grid.pow(2));
+    let context = text.max_position_embeddings;
+    let aligner = weights.at("aligner");
+    let decoder = Decoder::load(text, weights)?;
+    let tower = Vit::load(vision, &weights.at("vision"))?;
+    let width = decoder.width;
+    let tokens = tower.grid.pow(2);
     let (side, encoder): (usize, Box<dyn ImageEncoder>) = match sam_statistics {
         None => (
             vision.image_size,
@@ -246,7 +248,8 @@ impl ImageEncoder for Hybrid {
 impl Hybrid {
     /// The normalised picture that SigLIP reads.
     fn shrunk(&self, tile: &RgbImage, kernels: &dyn Kernels) -> candle_core::Result<Tensor> {
-        let (large, small) = (self.sam.side, self.small_side);
+        let large = self.sam.side;
+        let small = self.small_side;
         let normalize = |picture: &RgbImage| {
             self.statistics.normalize(&[picture], kernels).map(|mut one| one.remove(0))
         };

@@ -64,8 +64,8 @@ pub fn load(source: &Source) -> Result<Family> {
         "its processor's pictures do not fit its tower"
     );
     let vocabulary = source.vocabulary("<image>", &[])?;
-    let (template, context) =
-        (source.template(&vocabulary, None)?, config.text_config.max_position_embeddings);
+    let template = source.template(&vocabulary, None)?;
+    let context = config.text_config.max_position_embeddings;
 
     let weights = source.weights(&config.text_config, RENAMES)?;
     let states = weights.list("vision.blocks").count() + 1;
@@ -77,8 +77,8 @@ pub fn load(source: &Source) -> Result<Family> {
             .filter(|&state| state < states)
             .context("its tower has no such `vision_feature_layer`")?,
     );
-    let (decoder, tower) =
-        (Decoder::load(config.text_config, &weights)?, Vit::load(vision, &weights.at("vision"))?);
+    let decoder = Decoder::load(config.text_config, &weights)?;
+    let tower = Vit::load(vision, &weights.at("vision"))?;
     let layout = Square { side: size.shortest_edge, tokens: tower.grid.pow(2), fit: Fit::Crop };
     let encoder = ProjectedVit::load(
         statistics,

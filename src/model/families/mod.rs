@@ -38,8 +38,8 @@ pub(super) fn load(source: &Source) -> Result<Family> {
         bail!("it is quantised with {method}. {SUPPORTED}");
     }
     // Several unlike models share some of these names.
-    let (kind, decoder) =
-        (text("/model_type").unwrap_or("unnamed"), text("/text_config/model_type"));
+    let kind = text("/model_type").unwrap_or("unnamed");
+    let decoder = text("/text_config/model_type");
     let has_llama = decoder.is_none_or(|decoder| decoder == "llama");
     match kind {
         "idefics3" | "smolvlm" if has_llama => smolvlm::load(source),

@@ -77,7 +77,8 @@ pub fn assemble(source: &Source, text: decoder::Config, mut vision: Value) -> Re
     let vision = source.section("/vision_config", vision)?;
     let ImageConfig { min_pixels, max_pixels, size, statistics } = source.image_config()?;
     let vocabulary = source.vocabulary("<|image_pad|>", &["<|im_end|>", "<|endoftext|>"])?;
-    let (template, context) = (source.template(&vocabulary, None)?, text.max_position_embeddings);
+    let template = source.template(&vocabulary, None)?;
+    let context = text.max_position_embeddings;
 
     let weights = source.weights(&text, RENAMES)?;
     let decoder = Decoder::load(text, &weights)?;

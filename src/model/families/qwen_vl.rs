@@ -83,8 +83,8 @@ pub fn load(source: &Source) -> Result<Family> {
     let template = source.template(&vocabulary, Some(include_str!("qwen_vl.jinja")))?;
 
     let weights = source.weights(&text, RENAMES)?;
-    let (decoder, tower) =
-        (Decoder::load(text, &weights)?, Vit::load(vision, &weights.at("vision"))?);
+    let decoder = Decoder::load(text, &weights)?;
+    let tower = Vit::load(vision, &weights.at("vision"))?;
     let resampler = Resampler::load(&weights.at("connector"), &tower, decoder.width)?;
     let layout =
         Square { side: config.visual.image_size, tokens: resampler.tokens, fit: Fit::Stretch };

@@ -60,11 +60,12 @@ pub fn load(source: &Source) -> Result<Family> {
     let grid = vision.image_size.checked_div(patch.patch_size).unwrap_or(0);
     ensure!(grid > 0 && grid.is_multiple_of(merge), "its `scale_factor` does not fit its tower");
     let vocabulary = source.vocabulary("<image>", &[])?;
-    let (template, context) = (source.template(&vocabulary, None)?, text.max_position_embeddings);
+    let template = source.template(&vocabulary, None)?;
+    let context = text.max_position_embeddings;
 
     let weights = source.weights(&text, RENAMES)?;
-    let (decoder, tower) =
-        (Decoder::load(text, &weights)?, Vit::load(vision, &weights.at("vision"))?);
+    let decoder = Decoder::load(text, &weights)?;
+    let tower = Vit::load(vision, &weights.at("vision"))?;
     ensure!(tower.grid == grid, "its tower's config does not fit its weights");
     let connector = weights.at("model.connector.modality_projection.proj");
     let projection =

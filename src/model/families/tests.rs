@@ -40,7 +40,8 @@ fn folders() -> Vec<std::path::PathBuf> {
 #[test]
 fn wide_tall_and_tiny_pictures_match_the_reference_processors() {
     for folder in folders() {
-        let (prompter, path) = (prompter(&folder, None), folder.join("pictures.safetensors"));
+        let prompter = prompter(&folder, None);
+        let path = folder.join("pictures.safetensors");
         for (name, expected) in candle_core::safetensors::load(path, &Device::Cpu).unwrap() {
             let pixels = &ask(&prompter, &name, "").tiles[0].pixels;
             let size = [pixels.height() as usize, pixels.width() as usize, 3];

@@ -114,7 +114,8 @@ fn noise(dims: &[usize]) -> Result<Tensor> {
 fn safetensors_index(mut file: &File) -> Result<HashMap<String, Entry>> {
     let mut header_size = [0; 8];
     file.read_exact(&mut header_size)?;
-    let (header_size, file_size) = (u64::from_le_bytes(header_size), file.metadata()?.len());
+    let header_size = u64::from_le_bytes(header_size);
+    let file_size = file.metadata()?.len();
     ensure!(header_size <= file_size - 8, "it is not a safetensors file");
     let index: Metadata = serde_json::from_reader(BufReader::new(file.take(header_size)))?;
     let data_start = 8 + header_size;
@@ -126,8 +127,8 @@ fn safetensors_index(mut file: &File) -> Result<HashMap<String, Entry>> {
             Dtype::F16 => Some(DType::F16),
             _ => None,
         };
-        let (start, order) =
-            (data_start + info.data_offsets.0 as u64, (0..info.shape.len()).collect());
+        let start = data_start + info.data_offsets.0 as u64;
+        let order = (0..info.shape.len()).collect();
         (name, Entry { dims: info.shape.clone(), dtype, start, order })
     });
     Ok(entries.collect())

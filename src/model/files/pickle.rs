@@ -33,7 +33,8 @@ pub fn index(file: &File) -> Result<HashMap<String, Entry>> {
     stack.read_loop(&mut BufReader::new(zip.by_name(&format!("{folder}data.pkl"))?))?;
     let root = stack.finalize()?;
 
-    let (mut entries, mut pending) = (HashMap::new(), vec![(Vec::new(), &root)]);
+    let mut entries = HashMap::new();
+    let mut pending = vec![(Vec::new(), &root)];
     while let Some((path, object)) = pending.pop() {
         if let Object::Dict(items) = object {
             for (key, value) in items {
@@ -81,7 +82,8 @@ fn view(object: &Object) -> Option<View<'_>> {
         "HalfStorage" => Some(DType::F16),
         _ => None,
     };
-    let (dims, strides): (Option<_>, Option<_>) = (numbers(dims), numbers(strides));
+    let dims: Option<_> = numbers(dims);
+    let strides: Option<_> = numbers(strides);
     Some(View { storage, dtype, offset: number(offset)?, dims: dims?, strides: strides? })
 }
 

@@ -41,8 +41,8 @@ impl Filter {
         let reach = if matches!(self, Self::BilinearAntialiased) { scale.max(1.0) } else { 1.0 };
         let mut weights = vec![0.0; from];
         for sample in (centre - 2.0 * reach) as i64 - 1..=(centre + 2.0 * reach) as i64 {
-            let (distance, edge) =
-                ((sample as f64 - centre).abs() / reach, sample.clamp(0, from as i64 - 1));
+            let distance = (sample as f64 - centre).abs() / reach;
+            let edge = sample.clamp(0, from as i64 - 1);
             // Past the edge, the last sample repeats. Only the antialiased filter leaves it out.
             weights[edge as usize] += match self {
                 Self::Bicubic => cubic(distance),

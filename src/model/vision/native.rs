@@ -43,8 +43,8 @@ pub struct NativeTower {
 
 impl NativeTower {
     pub fn load(config: NativeConfig, weights: &Weights, outputs: usize) -> anyhow::Result<Self> {
-        let (patches, kernels) =
-            (Patches::load(weights.at("patch_embed.proj"))?, weights.kernels().clone());
+        let patches = Patches::load(weights.at("patch_embed.proj"))?;
+        let kernels = weights.kernels().clone();
         let shape = LayerShape::tower(patches.width, config.num_heads, EPS, Activation::GeluTanh)?;
         let layers = weights.list("blocks").map(|layer| Layer::load(&layer, shape));
         let merger = |weights| {

@@ -30,10 +30,12 @@ pub struct Resampler {
 impl Resampler {
     /// `weights` holds `attn_pool`, `ln_post` and `proj`.
     pub fn load(weights: &Weights, tower: &Vit, width: usize) -> anyhow::Result<Self> {
-        let (pool, kernels, patches) =
-            (weights.at("attn_pool"), weights.kernels().clone(), tower.grid.pow(2));
+        let pool = weights.at("attn_pool");
+        let kernels = weights.kernels().clone();
+        let patches = tower.grid.pow(2);
         let table = |name| anyhow::Ok(place(pool.table(name, width)?, &*kernels)?);
-        let (learned, positions) = (table("query")?, table("pos_embed")?);
+        let learned = table("query")?;
+        let positions = table("pos_embed")?;
         let tokens = learned.dim(0)?;
         ensure!(
             width.is_multiple_of(HEAD_DIM) && tokens <= patches,

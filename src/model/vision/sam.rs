@@ -90,7 +90,8 @@ struct Block {
 impl Block {
     fn load(weights: &Weights, width: usize, grid: usize) -> anyhow::Result<Self> {
         let [distances, head_dim] = weights.dims("attn.rel_pos_h")?;
-        let (window, kernels) = (distances.div_ceil(2), weights.kernels().clone());
+        let window = distances.div_ceil(2);
+        let kernels = weights.kernels().clone();
         ensure!(window <= grid, "its SAM has a window larger than its picture");
         let pairs =
             (0..window * window).map(|pair| (pair / window + window - 1 - pair % window) as u32);
@@ -114,7 +115,8 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, grid: usize) -> Result<Tensor> {
-        let (window, across) = (self.window, grid.div_ceil(self.window));
+        let window = self.window;
+        let across = grid.div_ceil(self.window);
         let padded = across * window;
         // Windows hang over the edge, onto rows that are zero after the norm and are not masked.
         let outside = self.layer.project(&x.narrow(0, 0, 1)?.zeros_like()?)?;
@@ -140,10 +142,12 @@ impl Block {
     /// and column are. To get that from plain attention, each query is extended with those
     /// products for every row and column, and each key with ones at its own row and column.
     fn attend(&self, qkv: &Tensor) -> Result<Tensor> {
-        let (window, heads) = (self.window, self.heads);
+        let window = self.window;
+        let heads = self.heads;
         let qkv = qkv.reshape((qkv.dim(0)?, 3 * heads, ()))?;
         let (rows, _, head_dim) = qkv.dims3()?;
-        let (windows, extended) = (rows / (window * window), head_dim + 2 * window);
+        let windows = rows / (window * window);
+        let extended = head_dim + 2 * window;
         let part = |index: usize| qkv.narrow(1, index * heads, heads)?.contiguous();
         let q = part(0)?;
 
@@ -222,13 +226,15 @@ impl Convolution {
 
     fn forward(&self, x: &Tensor, grid: usize) -> Result<Tensor> {
         let Self { size, stride, .. } = *self;
-        let (margin, places) = (size / 2, grid.div_ceil(stride));
+        let margin = size / 2;
+        let places = grid.div_ceil(stride);
         let x = x
             .reshape((grid, grid, ()))?
             .pad_with_zeros(0, margin, margin)?
             .pad_with_zeros(1, margin, margin)?;
         let neighbours = (0..places * places).flat_map(|place| {
-            let (top, left) = (place / places * stride, place % places * stride);
+            let top = place / places * stride;
+            let left = place % places * stride;
             (0..size * size)
                 .map(move |at| ((top + at / size) * (grid + 2 * margin) + left + at % size) as u32)
         });

@@ -61,13 +61,15 @@ impl Vit {
             stop_after,
             ..
         } = config;
-        let (patches, kernels) =
-            (Patches::load(weights.at("patch_embed.proj"))?, weights.kernels().clone());
-        let (width, grid) = (patches.width, image_size / patches.side);
+        let patches = Patches::load(weights.at("patch_embed.proj"))?;
+        let kernels = weights.kernels().clone();
+        let width = patches.width;
+        let grid = image_size / patches.side;
         ensure!(grid > 0, "its pictures are smaller than a patch");
 
         let table = |name| anyhow::Ok(place(weights.table(name, width)?, &*kernels)?);
-        let (mut positions, mut class_token) = (table("pos_embed")?, None);
+        let mut positions = table("pos_embed")?;
+        let mut class_token = None;
         if weights.has("class_embedding") {
             class_token = Some((table("class_embedding")? + positions.narrow(0, 0, 1)?)?);
             positions = positions.narrow(0, 1, positions.dim(0)? - 1)?;

@@ -51,10 +51,13 @@ impl ImageLayout for Native {
 
 impl Native {
     fn tokens(&self, (width, height): Size, most: u64) -> Size {
-        let (sides, token) = ([width, height].map(f64::from), f64::from(self.token_side));
-        let (fewest, most) = (self.fewest_pixels.min(most) as f64, most as f64);
+        let sides = [width, height].map(f64::from);
+        let token = f64::from(self.token_side);
+        let fewest = self.fewest_pixels.min(most) as f64;
+        let most = most as f64;
         let rounded = sides.map(|side| (side / token).round_ties_even());
-        let (area, rounded_area) = (sides[0] * sides[1], rounded[0] * rounded[1] * token * token);
+        let area = sides[0] * sides[1];
+        let rounded_area = rounded[0] * rounded[1] * token * token;
         let tokens = if rounded_area > most {
             sides.map(|side| (side / (area / most).sqrt() / token).floor())
         } else if rounded_area < fewest {

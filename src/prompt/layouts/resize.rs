@@ -49,8 +49,8 @@ pub fn resize_and_crop(
         (start, in_own_pixels(kept).min(f64::from(own) - start))
     };
     let (width, height) = picture.dimensions();
-    let ((left, across), (top, down)) =
-        (span(width, scaled.0, kept.0), span(height, scaled.1, kept.1));
+    let (left, across) = span(width, scaled.0, kept.0);
+    let (top, down) = span(height, scaled.1, kept.1);
     let filter = match resampling {
         Resampling::Lanczos => FilterType::Lanczos3,
         Resampling::Bilinear => FilterType::Bilinear,

@@ -32,7 +32,8 @@ impl ImageLayout for Square {
         _: Detail,
         placeholder: &str,
     ) -> Result<Arrangement, PictureError> {
-        let (side, (width, height)) = (self.side, picture.dimensions());
+        let side = self.side;
+        let (width, height) = picture.dimensions();
         let pixels = match self.fit {
             Fit::Stretch => resize(picture, (side, side), Resampling::Bicubic).into_owned(),
             Fit::Crop => {
@@ -48,7 +49,8 @@ impl ImageLayout for Square {
                 .into_owned()
             }
             Fit::Pad { background, shortest, truncate } => {
-                let (long, full) = (f64::from(width.max(height)), f64::from(side));
+                let long = f64::from(width.max(height));
+                let full = f64::from(side);
                 let scale = |own: u32| {
                     let own = f64::from(own);
                     let scaled = if truncate {

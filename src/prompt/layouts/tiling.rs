@@ -24,12 +24,14 @@ impl ImageLayout for Tiling {
         detail: Detail,
         placeholder: &str,
     ) -> Result<Arrangement, PictureError> {
-        let (side, positions) = (self.tile_side, placeholder.repeat(self.tokens_per_tile));
+        let side = self.tile_side;
+        let positions = placeholder.repeat(self.tokens_per_tile);
         let (scaled, (width, height)) = self.sizes(picture.dimensions(), detail);
         let scaled = resize(picture, scaled, Lanczos);
         let whole = resize(&scaled, (width, height), Lanczos);
 
-        let (mut text, mut tiles) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut tiles = Vec::new();
         if (width, height) != (side, side) {
             for row in 0..height / side {
                 for column in 0..width / side {

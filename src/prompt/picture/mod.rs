@@ -80,7 +80,8 @@ impl ImageFile {
         most_pixels: u64,
     ) -> Result<Self, PictureError> {
         let header = decoder(&bytes, page.as_ref())?;
-        let ((width, height), decoded_bytes) = (header.dimensions(), header.total_bytes());
+        let (width, height) = header.dimensions();
+        let decoded_bytes = header.total_bytes();
         drop(header);
         let pixels = u64::from(width) * u64::from(height);
         let sides_fit = [width, height].iter().all(|side| (1..=LONGEST_SIDE).contains(side));

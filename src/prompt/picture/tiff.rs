@@ -33,8 +33,10 @@ fn is_big(bytes: &[u8]) -> bool {
 /// At least one.
 pub fn pages(bytes: &[u8]) -> Result<Vec<Page>, PictureError> {
     let mut file = Decoder::new(Cursor::new(bytes)).map_err(damaged)?;
-    let (mut pages, mut copies) = (Vec::new(), Vec::new());
-    let (mut next, mut bytes_read) = (file.ifd_pointer(), 0);
+    let mut pages = Vec::new();
+    let mut copies = Vec::new();
+    let mut next = file.ifd_pointer();
+    let mut bytes_read = 0;
     while let Some(pointer) = next {
         let directory = file.read_directory(pointer).map_err(damaged)?;
         bytes_read += file.inner().position() - pointer.0;
@@ -150,7 +152,8 @@ impl ImageDecoder for YCbCr<'_> {
         self.page.read_image_bytes(buffer).map_err(damaged)?;
         for pixel in buffer.as_chunks_mut::<3>().0 {
             let [brightness, blue, red] = pixel.map(f32::from);
-            let (blue, red) = (blue - 128.0, red - 128.0);
+            let blue = blue - 128.0;
+            let red = red - 128.0;
             // The factors are those of ITU-T T.871.
             let changes = [1.402 * red, -0.344_136 * blue - 0.714_136 * red, 1.772 * blue];
             *pixel = changes.map(|change| (brightness + change).round() as u8);

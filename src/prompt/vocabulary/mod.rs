@@ -121,7 +121,8 @@ impl Vocabulary {
 
     /// Text and the markup beside it are tokenised together, as they would be in one string.
     pub(super) fn encode(&self, pieces: &[Piece]) -> Result<Vec<u32>> {
-        let (mut tokens, mut plain) = (Vec::new(), String::new());
+        let mut tokens = Vec::new();
+        let mut plain = String::new();
         let mut flush = |plain: &mut String, special: Option<u32>| {
             if !plain.is_empty() {
                 tokens

@@ -76,7 +76,8 @@ fn take_opening_space(tokenizer: &mut Tokenizer) -> tokenizers::Result<bool> {
 }
 
 fn spellings(tokenizer: &Tokenizer) -> Vec<Vec<u8>> {
-    let (vocab, added) = (tokenizer.get_vocab(true), tokenizer.get_added_tokens_decoder());
+    let vocab = tokenizer.get_vocab(true);
+    let added = tokenizer.get_added_tokens_decoder();
     let is_byte_level = matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_)));
     let alphabet = byte_level_alphabet();
     let mut spellings = vec![Vec::new(); vocab.values().max().map_or(0, |&id| id as usize + 1)];

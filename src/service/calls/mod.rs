@@ -134,7 +134,8 @@ mod tests {
                 format!(r#"{}{{"name": {}, "arguments": {arguments}}}{}"#, tags[0], json!(name), tags[1])
             });
             let letters = Vec::from_iter(Vec::from_iter(spelt).join("\n").chars());
-            let (mut parser, mut read) = (Parser::new(None), Vec::new());
+            let mut parser = Parser::new(None);
+            let mut read = Vec::new();
             for piece in letters.chunks(step) {
                 parser.push(&String::from_iter(piece)).into_iter().for_each(|part| part.add_to(&mut read));
             }

@@ -54,7 +54,8 @@ mod tests {
     fn axes_are_eigenvectors_of_the_covariance_at_any_rank() {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..5000 {
-            let (rows, width) = (rng.random_range(2..8), rng.random_range(1..20));
+            let rows = rng.random_range(2..8);
+            let width = rng.random_range(1..20);
             let mut centred = DMatrix::from_fn(rows, width, |_, _| rng.random_range(-3.0..3.0));
             let mean = centred.row_mean();
             centred.row_iter_mut().for_each(|mut row| row -= &mean);

@@ -71,7 +71,8 @@ impl<'a> Extractor<'a> {
         strengths: Strengths,
         mut provenance: BTreeMap<String, String>,
     ) -> Result<Directions> {
-        let (identity, shape) = (&self.model.identity, self.model.identity.shape);
+        let identity = &self.model.identity;
+        let shape = self.model.identity.shape;
         let direction = |differences: &[Reading], part: Part| {
             if differences.is_empty() {
                 return Ok(vec![0.0; shape.dims().iter().product()]);
@@ -82,7 +83,8 @@ impl<'a> Extractor<'a> {
             ensure!(finite, "the model's cache holds a NaN or an infinity");
             Ok(layers.iter().flat_map(|rows| aggregate::direction(rows, components)).collect())
         };
-        let (image, text) = (&self.image_differences, &self.text_differences);
+        let image = &self.image_differences;
+        let text = &self.text_differences;
         provenance.extend([
             (FINGERPRINT.into(), identity.fingerprint.clone()),
             (PHOTOS.into(), self.photos.join(" ")),
@@ -118,8 +120,8 @@ impl<'a> Extractor<'a> {
 
     /// One question less the other, about the whole photo, at the last position of the stem.
     fn text_difference(&self, pixels: &RgbImage, [with, without]: [String; 2]) -> Result<Reading> {
-        let (with, without) =
-            (self.prompt(pixels.clone(), &with)?, self.prompt(pixels.clone(), &without)?);
+        let with = self.prompt(pixels.clone(), &with)?;
+        let without = self.prompt(pixels.clone(), &without)?;
         let tiles = self.model.encode_all(&with)?;
         let reading = |prompt: &Prompt| self.read(prompt, &tiles, [prompt.stem_len() - 1]);
         subtract(reading(&with)?, reading(&without)?)

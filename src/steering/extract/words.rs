@@ -5,7 +5,8 @@ use crate::labels::Objects;
 /// The two questions of the text direction: the captions' object words, and the captions without
 /// them. There are none if no caption names an object.
 pub fn contrast(captions: &[String], names: &Objects) -> Option<[String; 2]> {
-    let (mut objects, mut rest) = (Vec::new(), Vec::<String>::new());
+    let mut objects = Vec::new();
+    let mut rest = Vec::<String>::new();
     for caption in captions {
         let mut words = &caption.split_whitespace().collect::<Vec<_>>()[..];
         while !words.is_empty() {

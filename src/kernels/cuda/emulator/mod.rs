@@ -38,7 +38,8 @@ pub fn compile(folder: &Path, flags: &[&str], planted: Option<(&str, &str)>) -> 
         for file in sources.read_dir().unwrap().map(|file| file.unwrap()) {
             let mut source = std::fs::read_to_string(file.path()).unwrap();
             if let Some((right, wrong)) = planted.filter(|(right, _)| source.contains(right)) {
-                (source, is_planted) = (source.replace(right, wrong), true);
+                source = source.replace(right, wrong);
+                is_planted = true;
             }
             std::fs::write(folder.join(part).join(file.file_name()), source).unwrap();
         }
@@ -120,7 +121,8 @@ impl Driver for Emulator {
         } else if is(self.idle) {
             return Ok(());
         }
-        let (kernel, args) = (kernel.to_owned(), bytemuck::pod_collect_to_vec::<u8, u64>(args));
+        let kernel = kernel.to_owned();
+        let args = bytemuck::pod_collect_to_vec::<u8, u64>(args);
         self.queue(Box::new(move || {
             let kernels = KERNELS.lock().unwrap();
             // SAFETY: the shim gives every kernel this signature, and the caller vouches for `args`.
@@ -157,7 +159,8 @@ impl Driver for Emulator {
 
     unsafe fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay> {
         *self.recording.lock().unwrap() = Some(Vec::new());
-        let (worked, mut recorded) = (work(), self.recording.lock().unwrap().take().unwrap());
+        let worked = work();
+        let mut recorded = self.recording.lock().unwrap().take().unwrap();
         worked?;
         recorded.retain(|_| !self.idle_graphs);
         let meter = self.meter.clone();
