@@ -12,12 +12,12 @@ pub fn in_parallel<T: Sync>(
     work: impl Fn(&T) -> Result<()> + Sync,
 ) -> Result<()> {
     let next = AtomicUsize::new(0);
-    let take_turns = || {
+    let take_jobs = || {
         let mut own = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Relaxed)));
         own.try_for_each(&work).inspect_err(|_| next.store(jobs.len(), Relaxed))
     };
     std::thread::scope(|scope| {
-        let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_turns)));
+        let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_jobs)));
         threads.into_iter().try_for_each(|thread| thread.join().expect("no job panics"))
     })
 }

@@ -9,7 +9,7 @@ use super::admission::Admission;
 use super::error::ApiError;
 use super::images::Fetcher;
 use super::metrics::Metrics;
-use super::prepare::Turns;
+use super::prepare::Queues;
 use super::responses::Store;
 use super::{Settings, unix_time};
 use crate::engine::Load;
@@ -24,7 +24,7 @@ pub struct App {
     pub(super) started: u64,
     pub(super) admission: Arc<Admission>,
     pub(super) fetcher: Fetcher,
-    pub(super) turns: Turns,
+    pub(super) queues: Queues,
     pub(super) store: Arc<Store>,
     pub(super) metrics: Metrics,
 }
@@ -46,7 +46,7 @@ impl App {
             started: unix_time(),
             admission: Arc::new(Admission::new(&settings)),
             fetcher: Fetcher::new(settings.fetching.clone()),
-            turns: Turns::default(),
+            queues: Queues::default(),
             store: Arc::new(Store::new(settings.max_stored_bytes)),
             metrics: Metrics::new(&model_name)?,
             settings,

@@ -18,26 +18,26 @@ use crate::prompt::ImageFile;
 /// How many requests are parsed at once, and how many have their pictures decoded.
 const AT_ONCE: u32 = 4;
 
-/// Large pictures take more of the decoding turns: one for this many bytes of pixels.
-const BYTES_PER_TURN: u64 = 128 << 20;
+/// Large pictures take more of the decoding permits: one for this many bytes of pixels.
+const BYTES_PER_PERMIT: u64 = 128 << 20;
 
 /// How many schemas are compiled at once. A large one takes a core for a moment, and much memory.
 const SCHEMAS_AT_ONCE: usize = 2;
 
 /// Three queues, so that text and refusals do not wait behind photos or schemas.
-pub struct Turns {
+pub struct Queues {
     parsing: Arc<Semaphore>,
     compiling: Arc<Semaphore>,
     decoding: Arc<Semaphore>,
 }
 
-impl Default for Turns {
+impl Default for Queues {
     fn default() -> Self {
-        let turns = || Arc::new(Semaphore::new(AT_ONCE as usize));
+        let queue = || Arc::new(Semaphore::new(AT_ONCE as usize));
         Self {
-            parsing: turns(),
+            parsing: queue(),
             compiling: Arc::new(Semaphore::new(SCHEMAS_AT_ONCE)),
-            decoding: turns(),
+            decoding: queue(),
         }
     }
 }
@@ -62,12 +62,12 @@ pub async fn prepare<R: Send + 'static, T: Send + 'static>(
     read: impl Reader<T>,
     finish: Finish<R>,
 ) -> Result<(R, T), ApiError> {
-    let work = prepare_in_turns(app, request, read, finish);
+    let work = prepare_in_stages(app, request, read, finish);
     let Some(limit) = app.settings.max_request_time else { return work.await };
     tokio::time::timeout(limit, work).await.map_err(|_| ApiError::out_of_time(limit))?
 }
 
-async fn prepare_in_turns<R: Send + 'static, T: Send + 'static>(
+async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     app: &Arc<App>,
     request: Request,
     read: impl Reader<T>,
@@ -79,7 +79,7 @@ async fn prepare_in_turns<R: Send + 'static, T: Send + 'static>(
     let mut body = body::receive(request.into_body(), &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Turns { parsing, compiling, decoding } = &app.turns;
+    let Queues { parsing, compiling, decoding } = &app.queues;
     if let Some(compression) = compression {
         let unpack = move |app: &App| compression.unpack(&body, &app.settings);
         body = off_thread(app, decoding, 1, unpack).await?;
@@ -106,25 +106,25 @@ async fn prepare_in_turns<R: Send + 'static, T: Send + 'static>(
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
 
-    let (queue, turns) = match files.iter().flatten().map(|file| file.decoded_bytes).max() {
-        Some(bytes) => (decoding, bytes.div_ceil(BYTES_PER_TURN).min(AT_ONCE.into()) as u32),
+    let (queue, permits) = match files.iter().flatten().map(|file| file.decoded_bytes).max() {
+        Some(bytes) => (decoding, bytes.div_ceil(BYTES_PER_PERMIT).min(AT_ONCE.into()) as u32),
         None => (parsing, 1),
     };
     let finish = move |app: &App| finish(app, checked, files, ticket);
-    Ok((off_thread(app, queue, turns, finish).await?, rest))
+    Ok((off_thread(app, queue, permits, finish).await?, rest))
 }
 
 async fn off_thread<T: Send + 'static>(
     app: &Arc<App>,
     queue: &Arc<Semaphore>,
-    turns: u32,
+    permits: u32,
     work: impl FnOnce(&App) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let app = app.clone();
-    let turn = queue.clone().acquire_many_owned(turns).await;
+    let permit = queue.clone().acquire_many_owned(permits).await;
     let done = tokio::task::spawn_blocking(move || {
         // Held here, because this work goes on if the client leaves.
-        let _turn = turn;
+        let _permit = permit;
         work(&app)
     });
     done.await.map_err(|_| ApiError::internal("the request could not be prepared"))?

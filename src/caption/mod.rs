@@ -48,10 +48,10 @@ impl Captioner {
     pub fn describe_all(&self, photos: &[PathBuf], output: Output) -> Result<usize> {
         let settings = self.settings().to_string();
         let progress = Progress::new(photos.len(), "photos");
-        let turns = Semaphore::new(Service::READ_AT_ONCE);
+        let permits = Semaphore::new(Service::READ_AT_ONCE);
         let numbered = Vec::from_iter(photos.iter().enumerate());
         in_parallel(&numbered, self.service.most_sequences(), |&(index, path)| {
-            let row = service::wait_for(self.row(path, &settings, &output, &turns))?;
+            let row = service::wait_for(self.row(path, &settings, &output, &permits))?;
             progress.hidden(|| output.add(index, row))?;
             progress.advance();
             Ok(())
@@ -75,12 +75,12 @@ impl Captioner {
         path: &Path,
         settings: &str,
         output: &Output,
-        turns: &Semaphore,
+        permits: &Semaphore,
     ) -> Result<Row> {
         let file = path.display().to_string();
         let failed =
             |cause: String| Row { file: file.clone(), error: Some(cause), ..Row::default() };
-        let turn = turns.acquire().await;
+        let permit = permits.acquire().await;
         let photo = match photos::read(path) {
             Ok(photo) => photo,
             Err(error) => return Ok(failed(error.to_string())),
@@ -93,7 +93,7 @@ impl Captioner {
             Ok(answer) => answer,
             Err(error) => return Ok(failed(error.to_string())),
         };
-        drop(turn);
+        drop(permit);
 
         let said =
             answer.gather().await.with_context(|| format!("no caption of {file}"))?.remove(0);

@@ -52,8 +52,7 @@ fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
         defaults.sampling = read_keys(take_keys(&mut keys, &SamplingSettings::NAMES), &name)?;
         defaults.sampling.sampling().with_context(|| format!("presets.{name}"))?;
         let settings: Settings = read_keys(keys, &name)?;
-        let steering =
-            settings.unless_turned_off(pti).with_context(|| format!("presets.{name}"))?;
+        let steering = settings.unless_off(pti).with_context(|| format!("presets.{name}"))?;
         Ok((name, Preset { steering, decoding, verify, defaults }))
     };
     let tables: BTreeMap<String, Table> =

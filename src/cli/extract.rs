@@ -169,26 +169,26 @@ impl Args {
         if let Some(missing) = photos.iter().find(|photo| !photo.path.is_file()) {
             bail!("{} is labelled, but there is no such file", missing.path.display());
         }
-        let mut turned = 0;
+        let mut rotated = 0;
         for photo in &photos {
             let check = || {
                 let file = ImageFile::open(std::fs::read(&photo.path)?, ImageFile::MOST_PIXELS)?;
                 let size = file.decode()?.dimensions();
                 photo.covered(size, self.boxes)?;
-                let is_turned = photo.is_turned(size);
+                let is_rotated = photo.is_rotated(size);
                 ensure!(
-                    !is_turned || file.stored_size != size,
+                    !is_rotated || file.stored_size != size,
                     "its width and height are {size:?}, and its labels swap them"
                 );
-                Ok(is_turned)
+                Ok(is_rotated)
             };
-            let is_turned =
+            let is_rotated =
                 check().with_context(|| format!("cannot use {}", photo.path.display()))?;
-            turned += usize::from(is_turned);
+            rotated += usize::from(is_rotated);
         }
-        if turned > 0 {
+        if rotated > 0 {
             tracing::warn!(
-                "the labels give {turned} photos' sizes from before they were turned upright. Their objects are taken to be on the upright photos, as Label Studio's are"
+                "the labels give {rotated} photos' sizes from before they were turned upright. Their objects are taken to be on the upright photos, as Label Studio's are"
             );
         }
         if self.labels.captions.is_none() {

@@ -93,7 +93,7 @@ impl Method for Steering {
 impl Hook for Steering {
     fn layer(&self, layer: &LayerOutput, notes: &mut Notes) -> Result<Option<Tensor>> {
         let rows = layer
-            .with_mlp_turned(&self.directions[layer.index], Push::Opposing(self.settings.lambda))?;
+            .with_mlp_nudged(&self.directions[layer.index], Push::Opposing(self.settings.lambda))?;
         if self.mixed.contains(&layer.index) {
             notes.push(rows.narrow(0, rows.dim(0)? - 1, 1)?);
         }

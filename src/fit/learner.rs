@@ -6,7 +6,7 @@ use candle_core::{D, Device, Result, Tensor, Var};
 use candle_nn::ops::{log_softmax, softmax};
 
 use super::Lesson;
-use crate::kernels::{Continuation, Push, moved, turn};
+use crate::kernels::{Continuation, Push, moved, nudge};
 use crate::model::{Model, Stem};
 use crate::prompt::Prompt;
 
@@ -92,11 +92,11 @@ impl Learner {
         let mut layers = Vec::new();
         for (layer, parts) in stem.0.iter().enumerate() {
             let own = by_kind.get_on_dim(2, layer)?;
-            let turned = |part: usize| {
+            let nudged = |part: usize| {
                 let toward = own.get_on_dim(1, part)?.contiguous()?.index_select(&kinds, 0)?;
-                turn(&parts[part], &toward, Push::Weighted(1.0))
+                nudge(&parts[part], &toward, Push::Weighted(1.0))
             };
-            layers.push([turned(0)?, turned(1)?]);
+            layers.push([nudged(0)?, nudged(1)?]);
         }
         Ok(Continuation(layers))
     }

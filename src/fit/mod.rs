@@ -134,11 +134,11 @@ impl Fit<'_> {
         let numbers = round * self.round_size()..(round + 1) * self.round_size();
         let sitting = |number| Sitting { item: self.photo(number), number, shift };
         let teacher = &self.teacher;
-        let turns = Semaphore::new(Service::READ_AT_ONCE);
+        let permits = Semaphore::new(Service::READ_AT_ONCE);
         let at_once = teacher.service.most_sequences();
         map_in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
             let photo = sitting.item.photo.display();
-            let own = service::wait_for(teacher.lessons(sitting, &turns));
+            let own = service::wait_for(teacher.lessons(sitting, &permits));
             progress.advance();
             own.with_context(|| format!("cannot learn from {photo}"))
         })

@@ -66,7 +66,7 @@ pub struct Teacher<'a> {
     pub max_tokens: usize,
 }
 
-/// One photo's turn.
+/// One photo's part of a round.
 pub struct Sitting<'a> {
     pub item: &'a Item,
     /// How many came before it, which decides how it is asked.
@@ -81,12 +81,12 @@ enum Exercise<'a> {
 }
 
 impl Teacher<'_> {
-    /// It reads the photo during one of the `turns`.
-    pub async fn lessons(&self, sitting: &Sitting<'_>, turns: &Semaphore) -> Result<Vec<Lesson>> {
+    /// It reads the photo while it holds one of the `permits`.
+    pub async fn lessons(&self, sitting: &Sitting<'_>, permits: &Semaphore) -> Result<Vec<Lesson>> {
         let exercises = self.exercises(sitting);
-        let turn = turns.acquire().await;
+        let permit = permits.acquire().await;
         let conversations = self.read(sitting, &exercises)?;
-        drop(turn);
+        drop(permit);
         let lesson = async |(exercise, conversation): (Exercise, _)| match exercise {
             Exercise::Caption { max_tokens, .. } => {
                 self.caption(sitting, &conversation, max_tokens).await
@@ -116,16 +116,16 @@ impl Teacher<'_> {
     }
 
     fn exercises<'a>(&self, &Sitting { item, number, .. }: &Sitting<'a>) -> Vec<Exercise<'a>> {
-        let in_turn = |prompts: &[&'a str], every: usize| prompts[number / every % prompts.len()];
+        let cycled = |prompts: &[&'a str], every: usize| prompts[number / every % prompts.len()];
         let prompt =
-            if number.is_multiple_of(2) { &item.question } else { in_turn(&LONG_PROMPTS, 2) };
+            if number.is_multiple_of(2) { &item.question } else { cycled(&LONG_PROMPTS, 2) };
         let mut exercises = vec![Exercise::Caption { prompt, max_tokens: self.max_tokens }];
         if number.is_multiple_of(SHORT_EVERY) {
-            let prompt = in_turn(&SHORT_PROMPTS, SHORT_EVERY);
+            let prompt = cycled(&SHORT_PROMPTS, SHORT_EVERY);
             exercises.push(Exercise::Caption { prompt, max_tokens: SHORT_TOKENS });
         }
         if number.is_multiple_of(OTHER_EVERY) {
-            exercises.push(Exercise::Other { prompt: in_turn(&OTHER_PROMPTS, OTHER_EVERY) });
+            exercises.push(Exercise::Other { prompt: cycled(&OTHER_PROMPTS, OTHER_EVERY) });
         }
         if number.is_multiple_of(SIGN_EVERY) {
             exercises.push(Exercise::Reading(Sign::new(number as u64)));

@@ -24,7 +24,7 @@ use candle_core::{DType, Device, Result, Tensor};
 
 pub use devices::{Memory, memory, open_cuda, portable, portable_int8, tuned};
 pub use differentiable::differentiable;
-pub use portable::{Continuation, OpenAttention, Push, turn};
+pub use portable::{Continuation, OpenAttention, Push, nudge};
 pub use recurrence::{Recurrence, RecurrenceShape, RecurrenceWeights, Span, StateId, States};
 pub use sampling::{
     Adjustments, Bias, Draw, Drawn, Filters, Logprobs, Penalty, Pick, Sampler, Scored, best,
@@ -293,8 +293,8 @@ pub trait KvCache: Send {
     /// From one block to another, in order.
     fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()>;
 
-    /// The PTI shift: up to four turns, in order.
-    fn shift(&mut self, turns: &[Turn]) -> Result<()>;
+    /// The PTI shift: up to four nudges, in order.
+    fn shift(&mut self, nudges: &[Nudge]) -> Result<()>;
 
     /// Does one operation in its portable form from now on, if this cache's layout allows that.
     fn use_portable(&mut self, _: Operation) -> bool {
@@ -305,8 +305,8 @@ pub trait KvCache: Send {
     fn read(&self, part: Part, slots: &[u32]) -> Result<Tensor>;
 }
 
-/// Turns each head's vector at `slots` toward that head's direction, keeping its length.
-pub struct Turn<'a> {
+/// Nudges each head's vector at `slots` toward that head's direction, keeping its length.
+pub struct Nudge<'a> {
     pub part: Part,
     pub slots: &'a [u32],
     /// `[layers, kv_heads, head_dim]`, flattened. A device keeps its copy while this lives.

@@ -122,7 +122,7 @@ impl fmt::Display for Labels {
 
 impl Photo {
     /// Whether its labels give the size that it had before it was turned upright.
-    pub fn is_turned(&self, (width, height): (u32, u32)) -> bool {
+    pub fn is_rotated(&self, (width, height): (u32, u32)) -> bool {
         width != height && self.size == Some((height, width))
     }
 
@@ -146,7 +146,7 @@ impl Photo {
         let labelled = self.size.unwrap_or(size);
         // Label Studio gives the stored size, but its boxes are on the upright photo.
         ensure!(
-            size == labelled || self.is_turned(size) && self.boxes_fit(size),
+            size == labelled || self.is_rotated(size) && self.boxes_fit(size),
             "its width and height are {size:?}, and its labels say {labelled:?}"
         );
         let mut all = Mask::new(size.0 as usize, size.1 as usize);

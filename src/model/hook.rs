@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::kernels::{OpenAttention, Push, moved, turn};
+use crate::kernels::{OpenAttention, Push, moved, nudge};
 
 /// What a hook keeps of one pass.
 pub type Notes = Vec<Tensor>;
@@ -57,11 +57,11 @@ impl LayerOutput {
         self.rows()?.narrow(0, self.output.dim(0)? - 1, 1)?.force_contiguous()
     }
 
-    /// The rows, had the MLP's output been turned before it joined the residual.
-    pub fn with_mlp_turned(&self, toward: &Tensor, push: Push) -> Result<Tensor> {
+    /// The rows, had the MLP's output been nudged before it joined the residual.
+    pub fn with_mlp_nudged(&self, toward: &Tensor, push: Push) -> Result<Tensor> {
         let residual = self.before_mlp.to_dtype(DType::F32)?;
-        let turned = turn(&(self.rows()? - &residual)?, &moved(toward, residual.device())?, push)?;
-        residual + turned
+        let nudged = nudge(&(self.rows()? - &residual)?, &moved(toward, residual.device())?, push)?;
+        residual + nudged
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Asker {
     service: Arc<Service>,
     pictures: Vec<Arc<Arrangement>>,
     cache_salt: Option<String>,
-    turns: Semaphore,
+    permits: Semaphore,
     work: Mutex<CheckWork>,
 }
 
@@ -64,7 +64,7 @@ impl Asker {
             service: service.clone(),
             pictures: pictures.into(),
             cache_salt,
-            turns: Semaphore::new(QUESTIONS_AT_ONCE),
+            permits: Semaphore::new(QUESTIONS_AT_ONCE),
             work: Mutex::default(),
         };
         // Any question must fit the context, and a byte is at most a token.
@@ -82,7 +82,7 @@ impl Asker {
 
     /// The highest log-odds of yes that any picture gives.
     pub async fn ask(&self, question: &str, ticket: Ticket) -> Result<f64, Failure> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let mut highest = f64::MIN;
         for picture in &self.pictures {
             highest = highest.max(self.ask_about(picture, question, &ticket).await?);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::kernels::{BlockId, CacheShape, KvCache, Part, Turn, slot};
+use crate::kernels::{BlockId, CacheShape, KvCache, Nudge, Part, slot};
 use crate::prompt::Prompt;
 pub use directions::{
     Directions, FINGERPRINT, MOST_WEIGHT, PHOTOS, SCORES, TUNING, TUNING_PHOTOS, length,
@@ -73,7 +73,7 @@ impl TryFrom<f64> for Strength {
 
 impl Settings {
     /// For a preset or an arm, which may have `"pti": false` in place of these keys.
-    pub fn unless_turned_off(self, pti: Option<Value>) -> anyhow::Result<Option<Self>> {
+    pub fn unless_off(self, pti: Option<Value>) -> anyhow::Result<Option<Self>> {
         match pti {
             None => Ok(Some(self)),
             Some(Value::Bool(false)) if self == Self::default() => Ok(None),
@@ -176,14 +176,14 @@ impl Shift {
         let image: Vec<u32> = prompt.image_positions().map(|at| slot(blocks, at)).collect();
         let [image_key, image_value, text_key, text_value] = &self.directions.vectors;
         let strengths = self.strengths;
-        let turns = [
+        let nudges = [
             (Part::Key, &text[..], text_key, strengths.text_key),
             (Part::Value, &text, text_value, strengths.text_value),
             (Part::Key, &image, image_key, strengths.image_key),
             (Part::Value, &image, image_value, strengths.image_value),
         ];
-        let turns = turns.into_iter().filter(|&(.., strength)| strength != 0.0);
-        cache.shift(&Vec::from_iter(turns.map(|(part, slots, directions, strength)| Turn {
+        let nudges = nudges.into_iter().filter(|&(.., strength)| strength != 0.0);
+        cache.shift(&Vec::from_iter(nudges.map(|(part, slots, directions, strength)| Nudge {
             part,
             slots,
             directions,

@@ -1,4 +1,4 @@
-//! Visual and Textual Intervention (arXiv 2410.15778): every MLP turned toward fixed directions.
+//! Visual and Textual Intervention (arXiv 2410.15778): every MLP nudged toward fixed directions.
 
 mod directions;
 mod extract;
@@ -44,18 +44,18 @@ impl Vti {
     }
 
     pub fn start(self, question: &Question, directions: &Arc<Directions>) -> impl Method + use<> {
-        Turning { settings: self, directions: directions.clone(), prompt: question.prompt.clone() }
+        Nudging { settings: self, directions: directions.clone(), prompt: question.prompt.clone() }
     }
 }
 
 #[derive(Clone)]
-struct Turning {
+struct Nudging {
     settings: Vti,
     directions: Arc<Directions>,
     prompt: Arc<Prompt>,
 }
 
-impl Method for Turning {
+impl Method for Nudging {
     fn lanes(&self) -> Vec<Lane> {
         let hook = Arc::new(self.clone());
         let Vti { image, text } = self.settings;
@@ -74,10 +74,10 @@ impl Method for Turning {
     }
 }
 
-impl Hook for Turning {
+impl Hook for Nudging {
     fn layer(&self, layer: &LayerOutput, _: &mut Notes) -> Result<Option<Tensor>> {
         layer
-            .with_mlp_turned(
+            .with_mlp_nudged(
                 &self.directions.text.get(layer.index)?,
                 Push::Even(SCALE * self.settings.text),
             )
@@ -85,10 +85,10 @@ impl Hook for Turning {
     }
 }
 
-impl TowerHook for Turning {
+impl TowerHook for Nudging {
     fn layer(&self, layer: &LayerOutput) -> Result<Option<Tensor>> {
         layer
-            .with_mlp_turned(
+            .with_mlp_nudged(
                 &self.directions.image.get(layer.index)?,
                 Push::Even(SCALE * self.settings.image),
             )

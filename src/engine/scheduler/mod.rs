@@ -88,7 +88,7 @@ pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 pub type Choices<T> = Box<dyn Iterator<Item = (Vec<Sequence>, T)> + Send>;
 
 pub struct Scheduler<T> {
-    /// In the order of their turns in the last step.
+    /// In the order in which the last step served them.
     pub running: Vec<Group<T>>,
     waiting: VecDeque<Waiting<T>>,
     pools: Pools,
@@ -156,7 +156,7 @@ impl<T: 'static> Scheduler<T> {
         self.running.iter_mut().chain(waiting.take_while(|group| group.preemptions > 0))
     }
 
-    /// A stalled group gets no turn, and gives way to any other.
+    /// A stalled group is not served, and gives way to any other.
     pub fn mark_stalled(&mut self, is_stalled: impl Fn(&T) -> bool) {
         let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
         for group in self.running.iter_mut().chain(waiting) {
@@ -178,7 +178,7 @@ impl<T: 'static> Scheduler<T> {
     pub fn schedule(&mut self, is_encoded: IsEncoded<T>) -> Plan {
         self.steps += 1;
         self.admit();
-        self.order_turns();
+        self.order_groups();
         let mut plan = Plan::default();
         let tiles = if self.is_tower_busy { 0 } else { self.limits.step_tiles };
         let mut budget = Budget { tokens: self.limits.step_tokens, tiles };
@@ -255,8 +255,8 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Whether another sequence has begun the block that this one would compute next, or will in an
-    /// earlier turn.
+    /// Whether another sequence has begun the block that this one would compute next, or will
+    /// earlier in this step.
     fn is_next_block_coming(&self, index: SequenceIndex) -> bool {
         let key = self.running[index.group].sequences[index.lane].next_key();
         self.unstalled_sequences().any(|(other_index, other)| {

@@ -180,7 +180,7 @@ impl<T: 'static> Scheduler<T> {
     /// One answer of each client is first to get its next token. The rest of the step goes to the
     /// oldest groups, so that none starves. But every other step it goes to the clients with the
     /// fewest tokens, so that a small request does not wait for a large one.
-    pub(super) fn order_turns(&mut self) {
+    pub(super) fn order_groups(&mut self) {
         self.running.sort_by_key(|group| group.admitted);
         let mut streams = HashMap::new();
         let mut sizes = HashMap::<ClientId, usize>::new();

@@ -132,8 +132,8 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
 fn running_ahead_of_the_host_changes_no_answer() {
     // With no sampling kernel, the host draws every token before the next step.
     let serial = || Emulator { is_serial: true, ..Emulator::default() };
-    let in_turn = Emulator { missing: Some("sample"), ..serial() };
-    let on_host = Served::new("qwen3-vl", &in_turn, ROOMY);
+    let waiting_gpu = Emulator { missing: Some("sample"), ..serial() };
+    let on_host = Served::new("qwen3-vl", &waiting_gpu, ROOMY);
     // The small cache preempts sequences whose tokens are still on the device.
     for blocks in [64, 6] {
         let gpu = serial();
@@ -166,7 +166,7 @@ fn running_ahead_of_the_host_changes_no_answer() {
         }
         assert!(gpu.take_traffic().replays_ahead > 20);
     }
-    assert_eq!(in_turn.take_traffic().replays_ahead, 0);
+    assert_eq!(waiting_gpu.take_traffic().replays_ahead, 0);
 }
 
 #[test]

@@ -151,7 +151,7 @@ fn parse(text: &str) -> Result<ArmSpec> {
     let extras = Extras { decoding, verify };
     let pti = fields.remove("pti");
     let settings: Settings = serde_path_to_error::deserialize(fields.clone())?;
-    let settings = settings.unless_turned_off(pti)?;
+    let settings = settings.unless_off(pti)?;
     ensure!(
         settings.is_some() || !extras.is_empty(),
         "that is the unsteered arm, which always runs"

@@ -112,7 +112,7 @@ impl<'a> Report<'a> {
         cell: impl Fn(&Row, &str) -> T,
     ) -> Vec<Vec<T>> {
         let Comparison { names, rows, .. } = &self.comparison;
-        let is_turned = names.len() > MOST_COLUMNS;
+        let is_transposed = names.len() > MOST_COLUMNS;
         let mut table = Vec::new();
         let at = |row: usize, score: usize| match (row.checked_sub(1), score.checked_sub(1)) {
             (None, None) => T::default(),
@@ -121,11 +121,11 @@ impl<'a> Report<'a> {
             (Some(row), Some(score)) => cell(&rows[row], &names[score]),
         };
         let (height, width) =
-            if is_turned { (names.len(), rows.len()) } else { (rows.len(), names.len()) };
+            if is_transposed { (names.len(), rows.len()) } else { (rows.len(), names.len()) };
         for down in 0..=height {
             table.push(
                 (0..=width)
-                    .map(|across| if is_turned { at(across, down) } else { at(down, across) })
+                    .map(|across| if is_transposed { at(across, down) } else { at(down, across) })
                     .collect(),
             );
         }

@@ -7,7 +7,8 @@ use candle_core::{Result, Tensor};
 
 use super::{ORACLE, Outcome, random, random_rotation, to_host, to_kernels, worst};
 use crate::kernels::{
-    BLOCK_TOKENS, BlockId, CacheShape, Kernels, KvCache, Operation, Part, Pass, Segment, Turn, slot,
+    BLOCK_TOKENS, BlockId, CacheShape, Kernels, KvCache, Nudge, Operation, Part, Pass, Segment,
+    slot,
 };
 
 const LAYERS: usize = 2;
@@ -109,8 +110,8 @@ impl<'a> Run<'a> {
         self.contents()
     }
 
-    /// One slot gets two turns, one head has no direction, and the values' turns are weighted.
-    /// Then a turn has no slots, as that of the image has in a prompt of text alone.
+    /// One slot gets two nudges, one head has no direction, and the values' nudges are weighted.
+    /// Then a nudge has no slots, as that of the image has in a prompt of text alone.
     fn shift(&mut self) -> Result<Vec<Tensor>> {
         let directions = |seed| {
             let count = LAYERS * self.case.kv_heads * self.case.head_dim;
@@ -120,21 +121,21 @@ impl<'a> Run<'a> {
         };
         let directions = (1..=4).map(directions).collect::<Result<Vec<_>>>()?;
         let slots = Vec::from_iter([5, 30, 31, 32, 39].map(|at| slot(&self.sequences[0].0, at)));
-        let turns = [
+        let nudges = [
             (Part::Key, 4, 0.5),
             (Part::Value, 4, -0.7),
             (Part::Key, 0, 0.3),
             (Part::Value, 1, -0.4),
         ];
-        let turn = |((part, from, strength), directions)| Turn {
+        let nudge = |((part, from, strength), directions)| Nudge {
             part,
             slots: &slots[from..],
             directions,
             strength,
             is_weighted: part == Part::Value,
         };
-        self.cache.shift(&Vec::from_iter(turns.into_iter().zip(&directions).map(turn)))?;
-        self.cache.shift(&[turn(((Part::Key, slots.len(), 0.5), &directions[0]))])?;
+        self.cache.shift(&Vec::from_iter(nudges.into_iter().zip(&directions).map(nudge)))?;
+        self.cache.shift(&[nudge(((Part::Key, slots.len(), 0.5), &directions[0]))])?;
         self.contents()
     }
 

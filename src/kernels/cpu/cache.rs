@@ -13,7 +13,7 @@ use super::memory::{Pages, values};
 use super::paths::Path;
 use super::pool::Pool;
 use crate::kernels::{
-    BlockId, CacheShape, KvCache, Part, Pass, Rotation, Segment, Span, Turn, slot,
+    BlockId, CacheShape, KvCache, Nudge, Part, Pass, Rotation, Segment, Span, slot,
 };
 
 pub struct PackedCache<P: Path> {
@@ -61,7 +61,7 @@ impl<P: Path> PackedCache<P> {
         Tensor::from_vec(values, (slots.len(), kv_heads, head_dim), &Device::Cpu)
     }
 
-    fn turn(&mut self, &Turn { part, slots, directions, strength, is_weighted }: &Turn) {
+    fn nudge(&mut self, &Nudge { part, slots, directions, strength, is_weighted }: &Nudge) {
         let path = self.path;
         let layout = self.layout;
         let CacheShape { kv_heads, head_dim, .. } = layout.0;
@@ -87,7 +87,7 @@ impl<P: Path> PackedCache<P> {
                         let first = layout.offset(index / kv_heads, index % kv_heads, part);
                         for &slot in slots {
                             layout::load(&block[first..], part, slot, &mut vector);
-                            math::turn(&mut vector, toward, strengths[index]);
+                            math::nudge(&mut vector, toward, strengths[index]);
                             layout::store(&mut block[first..], part, slot, &vector);
                         }
                     }
@@ -115,8 +115,8 @@ impl<P: Path> KvCache for PackedCache<P> {
         Ok(())
     }
 
-    fn shift(&mut self, turns: &[Turn]) -> Result<()> {
-        turns.iter().for_each(|turn| self.turn(turn));
+    fn shift(&mut self, nudges: &[Nudge]) -> Result<()> {
+        nudges.iter().for_each(|nudge| self.nudge(nudge));
         Ok(())
     }
 

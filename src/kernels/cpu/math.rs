@@ -160,7 +160,7 @@ pub fn normalize(x: &mut [f32]) -> f32 {
 
 /// The PTI shift of one vector. `toward` has length one, or is zero.
 #[inline(always)]
-pub fn turn(x: &mut [f32], toward: &[f32], strength: f32) {
+pub fn nudge(x: &mut [f32], toward: &[f32], strength: f32) {
     let length = normalize(x);
     let push = strength * (1.0 + (-dot(x, toward)).max(0.0));
     x.iter_mut().zip(toward).for_each(|(x, toward)| *x += push * toward);

@@ -7,12 +7,12 @@ use candle_core::{Result, Tensor};
 use super::attention::{Heads, PagedPass};
 use super::gpu::Gpu;
 use super::graphs::Graphs;
-use super::launch::{CopyBlocks, MOST_TURNS, Shift};
+use super::launch::{CopyBlocks, MOST_NUDGES, Shift};
 use super::plan::{self, Plan};
 use crate::kernels::portable::cache::Cache;
 use crate::kernels::{
-    BLOCK_TOKENS, BlockId, CacheShape, KvCache, Layers, Operation, Part, Pass, Rotation, Segment,
-    Turn,
+    BLOCK_TOKENS, BlockId, CacheShape, KvCache, Layers, Nudge, Operation, Part, Pass, Rotation,
+    Segment,
 };
 
 /// One launch writes the cache and the next attends, so these are replaced together.
@@ -63,7 +63,10 @@ impl PagedCache {
         plan
     }
 
-    fn directions(&mut self, &Turn { directions: host, is_weighted, .. }: &Turn) -> Result<Tensor> {
+    fn directions(
+        &mut self,
+        &Nudge { directions: host, is_weighted, .. }: &Nudge,
+    ) -> Result<Tensor> {
         assert_eq!(host.len(), self.portable.shape.dims().iter().product::<usize>());
         self.directions.retain(|(host, _)| host.strong_count() > 0);
         let key = Arc::downgrade(host);
@@ -170,10 +173,10 @@ impl KvCache for PagedCache {
         unsafe { gpu.run(copy.over(2 * self.portable.shape.layers)) }
     }
 
-    fn shift(&mut self, turns: &[Turn]) -> Result<()> {
-        let places = plan::places(turns);
-        if places.is_empty() || turns.len() > MOST_TURNS || self.replaces(&[Operation::Shift]) {
-            return self.portable.shift(turns);
+    fn shift(&mut self, nudges: &[Nudge]) -> Result<()> {
+        let places = plan::places(nudges);
+        if places.is_empty() || nudges.len() > MOST_NUDGES || self.replaces(&[Operation::Shift]) {
+            return self.portable.shift(nudges);
         }
         self.assert_owns(places.iter().map(|place| place.slot / BLOCK_TOKENS as u32));
         let uploaded = self.gpu.upload(&places)?;
@@ -187,12 +190,12 @@ impl KvCache for PagedCache {
             head_dim: head_dim as u32,
             ..Shift::default()
         };
-        for (index, turn) in turns.iter().enumerate() {
-            let directions = self.directions(turn)?;
+        for (index, nudge) in nudges.iter().enumerate() {
+            let directions = self.directions(nudge)?;
             shift.directions[index] = self.gpu.address(&directions)?;
-            shift.strengths[index] = turn.strength;
+            shift.strengths[index] = nudge.strength;
         }
-        // SAFETY: the places are in the cache, and `self` keeps the directions while the turns do.
+        // SAFETY: the places are in the cache, and `self` keeps the directions while the nudges do.
         unsafe { self.gpu.run(shift.over(places.len())?) }
     }
 

@@ -8,7 +8,7 @@ use crate::kernels::Filters;
 pub type Address = u64;
 pub const NULL: Address = 0;
 
-pub const MOST_TURNS: usize = 4;
+pub const MOST_NUDGES: usize = 4;
 const WARP: usize = 32;
 
 /// The threads of a block, for kernels in which they work apart.
@@ -60,10 +60,10 @@ arguments! {
     }
     Merge { partial: Address, out: Address, splits: u32, head_dim: u32 }
     CopyBlocks { cache: Address, pairs: Address, plane_vectors: u64, block_vectors: u32, count: u32 }
-    Place { slot: u32, part: u32, turns: u32 }
+    Place { slot: u32, part: u32, nudges: u32 }
     Shift {
         cache: Address, places: Address,
-        directions: [Address; MOST_TURNS], strengths: [f32; MOST_TURNS],
+        directions: [Address; MOST_NUDGES], strengths: [f32; MOST_NUDGES],
         plane_slots: u64, layers: u32, kv_heads: u32, head_dim: u32, _pad: u32
     }
     List { start: u32, count: u32 }
@@ -90,7 +90,7 @@ fn by_rows<Args>(kernel: &'static str, rows: usize, width: usize, args: Args) ->
     Launch { kernel, grid: [rows, width.div_ceil(THREADS), 1], threads: THREADS, args }
 }
 
-/// Whole warps that cover `width` in about `each` turns.
+/// Whole warps that cover `width` in about `each` passes.
 fn threads_for(width: u32, each: usize) -> usize {
     (width as usize).div_ceil(each).next_multiple_of(WARP).min(1024)
 }

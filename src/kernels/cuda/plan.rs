@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::launch::{Place, Task};
-use crate::kernels::{BLOCK_TOKENS, Rotation, Segment, Span, Turn, slot};
+use crate::kernels::{BLOCK_TOKENS, Nudge, Rotation, Segment, Span, slot};
 
-/// The stacked queries of a task, and the keys of one turn of its loop.
+/// The stacked queries of a task, and the keys of one pass of its loop.
 pub const TILE: usize = 64;
 
 /// The slot of a row that only pads a graph's batch.
@@ -118,17 +118,18 @@ pub fn graph_sizes(rows: usize) -> Vec<usize> {
     sizes.filter(|&size| size < most).chain((most > 0).then_some(most)).collect()
 }
 
-/// Each slot and part once, with the turns that apply to it, so that one launch keeps their order.
-pub fn places(turns: &[Turn]) -> Vec<Place> {
+/// Each slot and part once, with the nudges that apply to it, so that one launch keeps their order.
+pub fn places(nudges: &[Nudge]) -> Vec<Place> {
     let mut masks = BTreeMap::<_, u32>::new();
-    for (index, turn) in turns.iter().enumerate() {
-        turn.slots
+    for (index, nudge) in nudges.iter().enumerate() {
+        nudge
+            .slots
             .iter()
-            .for_each(|&slot| *masks.entry((turn.part, slot)).or_default() |= 1 << index);
+            .for_each(|&slot| *masks.entry((nudge.part, slot)).or_default() |= 1 << index);
     }
     masks
         .into_iter()
-        .map(|((part, slot), turns)| Place { slot, part: part as u32, turns })
+        .map(|((part, slot), nudges)| Place { slot, part: part as u32, nudges })
         .collect()
 }
 

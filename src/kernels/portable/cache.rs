@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::{Push, Rotor, attention, causal_mask, query_chunks, turn};
+use super::{Push, Rotor, attention, causal_mask, nudge, query_chunks};
 use crate::kernels::{
-    BLOCK_TOKENS, BlockId, CacheShape, KvCache, Part, Pass, Rotation, Segment, Span, Turn, slot,
+    BLOCK_TOKENS, BlockId, CacheShape, KvCache, Nudge, Part, Pass, Rotation, Segment, Span, slot,
 };
 
 pub struct Cache {
@@ -26,11 +26,14 @@ impl Cache {
         Ok(Self { shape, stored, layers })
     }
 
-    fn turn(&self, &Turn { part, slots, directions, strength, is_weighted }: &Turn) -> Result<()> {
+    fn nudge(
+        &self,
+        &Nudge { part, slots, directions, strength, is_weighted }: &Nudge,
+    ) -> Result<()> {
         let directions =
             Tensor::from_slice(&directions[..], &self.shape.dims(), self.stored.device())?;
         let push = if is_weighted { Push::Weighted(strength) } else { Push::Opposing(strength) };
-        let shifted = turn(&self.read(part, slots)?, &directions.unsqueeze(1)?, push)?;
+        let shifted = nudge(&self.read(part, slots)?, &directions.unsqueeze(1)?, push)?;
         for (index, layer) in self.layers.iter().enumerate() {
             scatter(&layer[part as usize], slots, &shifted.get(index)?)?;
         }
@@ -72,8 +75,11 @@ impl KvCache for Cache {
         Ok(())
     }
 
-    fn shift(&mut self, turns: &[Turn]) -> Result<()> {
-        turns.iter().filter(|turn| !turn.slots.is_empty()).try_for_each(|turn| self.turn(turn))
+    fn shift(&mut self, nudges: &[Nudge]) -> Result<()> {
+        nudges
+            .iter()
+            .filter(|nudge| !nudge.slots.is_empty())
+            .try_for_each(|nudge| self.nudge(nudge))
     }
 
     fn read(&self, part: Part, slots: &[u32]) -> Result<Tensor> {

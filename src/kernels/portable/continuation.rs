@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::{Rotor, attention, causal_mask};
-use crate::kernels::{BlockId, KvCache, Part, Pass, Rotation, Segment, Span, Turn};
+use crate::kernels::{BlockId, KvCache, Nudge, Part, Pass, Rotation, Segment, Span};
 
 /// By layer and then by [`Part`], each `[tokens, kv_heads, head_dim]` in f32. Nothing is written in
 /// place, so a gradient reaches them.
@@ -29,7 +29,7 @@ impl KvCache for Continuation {
         bail!("a continuation has no blocks")
     }
 
-    fn shift(&mut self, _: &[Turn]) -> Result<()> {
+    fn shift(&mut self, _: &[Nudge]) -> Result<()> {
         bail!("a continuation has no slots")
     }
 

@@ -3,9 +3,9 @@
 pub mod cache;
 mod continuation;
 mod linear;
+mod nudge;
 mod open;
 mod recurrence;
-mod turn;
 
 use std::ops::Range;
 
@@ -20,9 +20,9 @@ use super::{
 };
 
 pub use continuation::Continuation;
+pub use nudge::{Push, nudge};
 pub use open::OpenAttention;
 pub use recurrence::Scan;
-pub use turn::{Push, turn};
 
 /// The scores of a large picture or a long context would take gigabytes. Tests cross the limit.
 const SCORES_AT_ONCE: usize = if cfg!(test) { 1 << 14 } else { 1 << 26 };

@@ -4,7 +4,7 @@
 // all of them, and a decode step has rows to fill the tensor cores with.
 
 constexpr uint32_t BLOCK_TOKENS = 32;
-constexpr uint32_t TILE = 64;  // Stacked queries in a task, and the most keys in one turn of the loop.
+constexpr uint32_t TILE = 64;  // Stacked queries in a task, and the most keys in one pass of the loop.
 constexpr uint32_t ATTEND_THREADS = 128;
 
 // Up to TILE stacked queries of one sequence.

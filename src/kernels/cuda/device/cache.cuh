@@ -50,7 +50,7 @@ struct CopyBlocks {
     uint32_t count;
 };
 
-// A thread makes every copy in turn for its own 16 bytes of a block, which keeps their order.
+// A thread makes every copy, one after another, for its own 16 bytes of a block, which keeps their order.
 template <class>
 DEVICE void copy_blocks(const CopyBlocks& a) {
     const uint32_t at = blockIdx.x * blockDim.x + threadIdx.x;
@@ -61,20 +61,20 @@ DEVICE void copy_blocks(const CopyBlocks& a) {
     }
 }
 
-constexpr uint32_t MOST_TURNS = 4;
+constexpr uint32_t MOST_NUDGES = 4;
 constexpr uint32_t MOST_HEAD_DIM = 256;
 
 struct Place {
     uint32_t slot;
     uint32_t part;
-    uint32_t turns;  // A bit for each turn that applies.
+    uint32_t nudges;  // A bit for each nudge that applies.
 };
 
 struct Shift {
     uint16_t* cache;
     const Place* places;
-    const float* directions[MOST_TURNS];  // Each `[layers, kv_heads, head_dim]`, as long as each head's weight.
-    float strengths[MOST_TURNS];
+    const float* directions[MOST_NUDGES];  // Each `[layers, kv_heads, head_dim]`, as long as each head's weight.
+    float strengths[MOST_NUDGES];
     uint64_t plane_slots;
     uint32_t layers;
     uint32_t kv_heads;
@@ -103,12 +103,12 @@ DEVICE void shift(const Shift& a) {
     const float length = sqrtf(dot(x, x));
     for (uint32_t i = 0; i < EACH; i++) x[i] *= inverse(length);
 
-    for (uint32_t turn = 0; turn < MOST_TURNS; turn++) {
-        if (!(place.turns >> turn & 1)) continue;
-        const float* direction = a.directions[turn] + index * a.head_dim;
+    for (uint32_t nudge = 0; nudge < MOST_NUDGES; nudge++) {
+        if (!(place.nudges >> nudge & 1)) continue;
+        const float* direction = a.directions[nudge] + index * a.head_dim;
         for (uint32_t i = 0; i < EACH; i++) toward[i] = has(i) ? direction[i * WARP + lane] : 0.f;
         const float cosine = dot(x, toward) * inverse(sqrtf(dot(toward, toward)));
-        const float push = a.strengths[turn] * (1.f + fmaxf(0.f, -cosine));
+        const float push = a.strengths[nudge] * (1.f + fmaxf(0.f, -cosine));
         for (uint32_t i = 0; i < EACH; i++) x[i] += push * toward[i];
         const float gain = inverse(sqrtf(dot(x, x)));
         for (uint32_t i = 0; i < EACH; i++) x[i] *= gain;

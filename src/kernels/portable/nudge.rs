@@ -1,4 +1,4 @@
-//! Turns vectors toward a direction, and keeps their lengths.
+//! Nudges vectors toward a direction, and keeps their lengths.
 
 use candle_core::{D, Result, Tensor};
 
@@ -12,7 +12,7 @@ pub enum Push {
 }
 
 /// Over the last dimension. `toward` is broadcast to `x`.
-pub fn turn(x: &Tensor, toward: &Tensor, push: Push) -> Result<Tensor> {
+pub fn nudge(x: &Tensor, toward: &Tensor, push: Push) -> Result<Tensor> {
     let heading = unit(x)?;
     let way = unit(toward)?;
     let opposing = |strength: f32| {
