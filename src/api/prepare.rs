@@ -15,10 +15,10 @@ use super::start::{Checked, check};
 use super::{App, Settings, body, images};
 use crate::prompt::ImageFile;
 
-/// How many requests are parsed at once, and how many have their pictures decoded.
+/// How many requests are parsed at once, and how many have their pictures unpacked.
 const AT_ONCE: u32 = 4;
 
-/// Large pictures take more of the decoding permits: one for this many bytes of pixels.
+/// Large pictures take more of the unpacking permits: one for this many bytes of pixels.
 const BYTES_PER_PERMIT: u64 = 128 << 20;
 
 /// How many schemas are compiled at once. A large one takes a core for a moment, and much memory.
@@ -28,7 +28,7 @@ const SCHEMAS_AT_ONCE: usize = 2;
 pub struct Queues {
     parsing: Arc<Semaphore>,
     compiling: Arc<Semaphore>,
-    decoding: Arc<Semaphore>,
+    unpacking: Arc<Semaphore>,
 }
 
 impl Default for Queues {
@@ -37,7 +37,7 @@ impl Default for Queues {
         Self {
             parsing: queue(),
             compiling: Arc::new(Semaphore::new(SCHEMAS_AT_ONCE)),
-            decoding: queue(),
+            unpacking: queue(),
         }
     }
 }
@@ -79,10 +79,10 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let mut body = body::receive(request.into_body(), &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Queues { parsing, compiling, decoding } = &app.queues;
+    let Queues { parsing, compiling, unpacking } = &app.queues;
     if let Some(compression) = compression {
         let unpack = move |app: &App| compression.unpack(&body, &app.settings);
-        body = off_thread(app, decoding, 1, unpack).await?;
+        body = off_thread(app, unpacking, 1, unpack).await?;
         ticket.add(body.len())?;
     }
     let (mut checked, rest) = off_thread(app, parsing, 1, move |app| {
@@ -106,8 +106,8 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
 
-    let (queue, permits) = match files.iter().flatten().map(|file| file.decoded_bytes).max() {
-        Some(bytes) => (decoding, bytes.div_ceil(BYTES_PER_PERMIT).min(AT_ONCE.into()) as u32),
+    let (queue, permits) = match files.iter().flatten().map(|file| file.unpacked_bytes).max() {
+        Some(bytes) => (unpacking, bytes.div_ceil(BYTES_PER_PERMIT).min(AT_ONCE.into()) as u32),
         None => (parsing, 1),
     };
     let finish = move |app: &App| finish(app, checked, files, ticket);

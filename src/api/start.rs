@@ -7,7 +7,7 @@ use super::admission::Ticket;
 use super::error::ApiError;
 use super::request::{Asked, Constraints, Fields, Input, known_token};
 use super::{App, models, unix_time};
-use crate::decoding::Spec;
+use crate::methods::Spec;
 use crate::prompt::{CallStyle, ImageFile, PromptError, RawPrompt, Vocabulary};
 use crate::service::{Answer, Catalog, Conversation, Defaults, Options, Refusal, Service};
 use crate::steering::Shift;
@@ -91,7 +91,7 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
             .try_for_each(|&token| known_token("prompt", token, vocabulary).map(drop))?,
         Input::Raw(RawPrompt::Text { .. }) => {}
     }
-    let decoding = fields.decoding(alias, &catalog.methods)?.filter(|_| has_images);
+    let method = fields.method(alias, &catalog.methods)?.filter(|_| has_images);
     let mut sampling = fields.sampling(vocabulary, &defaults)?;
     // After earlier calls a model would write another, and it would reach the client as text.
     if let (CallStyle::Tagged { opener, .. }, true) = (style, tools.are_forbidden()) {
@@ -104,12 +104,12 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
     let options = Options {
         choices: fields.choices()?,
         shift,
-        beams: fields.beams(decoding.as_ref().and_then(Spec::beams))?,
+        beams: fields.beams(method.as_ref().and_then(Spec::beams))?,
         grammar: None,
         verify: fields.verify(alias, &catalog.checks)?,
         cache_salt: fields.cache_salt.clone(),
         answer_start,
-        decoding,
+        method,
         sampling,
     };
     Ok(Checked { input, constraints, options, constraint_bytes, fields, defaults, model, catalog })

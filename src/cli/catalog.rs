@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::decoding::{Methods, Spec, vti};
+use crate::methods::{Methods, Spec, vti};
 use crate::model::Identity;
 use crate::service::{Catalog, Defaults};
 use crate::steering::{Library, Settings};
@@ -38,7 +38,7 @@ pub struct CatalogArgs {
 pub struct Preset {
     /// `None` turns the shift off.
     pub steering: Option<Settings>,
-    pub decoding: Option<Spec>,
+    pub method: Option<Spec>,
     pub verify: Option<Verify>,
     pub defaults: Defaults,
 }
@@ -70,7 +70,7 @@ impl CatalogArgs {
             let verify = Some(Verify::new(Action::Rewrite));
             let preset = Preset {
                 steering: Some(Settings::default()),
-                decoding: None,
+                method: None,
                 verify,
                 defaults: Defaults::default(),
             };
@@ -93,7 +93,7 @@ fn add_preset(catalog: &mut Catalog, name: &str, preset: &Preset) -> Result<()> 
     let Catalog { library, methods, checks, preset_defaults, .. } = catalog;
     preset_defaults.insert(name.into(), preset.defaults.clone());
     library.add_preset(name, preset.steering.as_ref())?;
-    if let Some(spec) = &preset.decoding {
+    if let Some(spec) = &preset.method {
         methods.check(spec).with_context(|| format!("cannot use the preset `{name}`"))?;
         methods.presets.insert(name.into(), spec.clone());
     }

@@ -11,7 +11,7 @@ use toml::{Table, Value};
 
 use super::catalog::Preset;
 use super::{parser, serve};
-use crate::decoding::Spec;
+use crate::methods::Spec;
 use crate::service::{Defaults, SamplingSettings};
 use crate::steering::Settings;
 use crate::verify::Verify;
@@ -43,8 +43,8 @@ pub fn parse_with(path: &Path) -> Result<serve::Args> {
 
 fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
     let preset = |(name, mut keys): (String, Table)| {
-        let decoding = Spec::parse(serde_json::to_value(keys.remove("decoding"))?);
-        let decoding = decoding.with_context(|| format!("presets.{name}.decoding"))?;
+        let method = Spec::parse(serde_json::to_value(keys.remove("decoding"))?);
+        let method = method.with_context(|| format!("presets.{name}.decoding"))?;
         let verify = Verify::parse(serde_json::to_value(keys.remove("verify"))?);
         let verify = verify.with_context(|| format!("presets.{name}.verify"))?;
         let pti = keys.remove("pti").map(serde_json::to_value).transpose()?;
@@ -53,7 +53,7 @@ fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
         defaults.sampling.sampling().with_context(|| format!("presets.{name}"))?;
         let settings: Settings = read_keys(keys, &name)?;
         let steering = settings.unless_off(pti).with_context(|| format!("presets.{name}"))?;
-        Ok((name, Preset { steering, decoding, verify, defaults }))
+        Ok((name, Preset { steering, method, verify, defaults }))
     };
     let tables: BTreeMap<String, Table> =
         presets.try_into().ok().context("each preset must be a table")?;

@@ -10,9 +10,9 @@ use rand_chacha::ChaCha8Rng;
 
 use super::labels::LabelArgs;
 use super::model::{ModelArgs, fraction};
-use crate::decoding::vti;
 use crate::files;
 use crate::labels::{Labels, Objects, Photo};
+use crate::methods::vti;
 use crate::progress::Progress;
 use crate::prompt::{Detail, ImageFile};
 use crate::steering::Strengths;
@@ -173,7 +173,7 @@ impl Args {
         for photo in &photos {
             let check = || {
                 let file = ImageFile::open(std::fs::read(&photo.path)?, ImageFile::MOST_PIXELS)?;
-                let size = file.decode()?.dimensions();
+                let size = file.unpack()?.dimensions();
                 photo.covered(size, self.boxes)?;
                 let is_rotated = photo.is_rotated(size);
                 ensure!(

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::model::ModelArgs;
 use crate::fidelity::Fidelity;
-use crate::prompt::{Detail, Message, Picture, decode_picture};
+use crate::prompt::{Detail, Message, Picture, unpack_picture};
 use crate::steering::{Library, Strengths};
 
 const AT_ONCE: usize = 16;
@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
         shift.at(args.strengths.or(stored).unwrap_or(MILD))
     });
     let prompt = |path: &PathBuf| {
-        let picture = Picture::Pixels(decode_picture(&std::fs::read(path)?)?);
+        let picture = Picture::Pixels(unpack_picture(&std::fs::read(path)?)?);
         anyhow::Ok(prompter.prepare(&[Message::about(picture, args.detail, Message::DESCRIBE)])?)
     };
     let prompt = |path| prompt(path).with_context(|| format!("cannot use {}", path.display()));

@@ -16,13 +16,13 @@ use super::engine::EngineArgs;
 use super::loaded::Loaded;
 use super::model::ModelArgs;
 use super::trial::{self, ChairArgs};
-use crate::eval::answering::{Answerer, Arm, Asking, Decoding, Extras, Local, collect};
+use crate::eval::answering::{Answerer, Arm, Asking, Extras, Local, Strategy, collect};
 use crate::eval::benchmarks::{Chair, Truth};
 use crate::eval::{Comparison, FEWEST_PHOTOS, Finding, Item, Report, Run, check_photos};
 use crate::files;
 use crate::fit::{Fit, Learner, Teacher};
 use crate::kernels::differentiable;
-use crate::prompt::{Detail, decode_picture};
+use crate::prompt::{Detail, unpack_picture};
 use crate::steering::{Directions, SCORES, Shift, Strengths, TUNING};
 
 /// Directions are not confirmed if they lose more points of F1, or keep a smaller share of the words.
@@ -128,8 +128,8 @@ pub fn run(args: Args) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{report}\n{outcome}\n{file} stores {strengths}.")?)
 }
 
-fn decode(photo: &Path) -> Result<()> {
-    decode_picture(&std::fs::read(photo)?)?;
+fn check_picture(photo: &Path) -> Result<()> {
+    unpack_picture(&std::fs::read(photo)?)?;
     Ok(())
 }
 
@@ -158,7 +158,7 @@ impl Args {
     /// To learn from, and to confirm on.
     fn split(&self, mut items: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
         // A damaged photo would otherwise end the fit hours from now.
-        items.retain(|item| match decode(&item.photo) {
+        items.retain(|item| match check_picture(&item.photo) {
             Ok(()) => true,
             Err(cause) => {
                 tracing::warn!("leaving out {}: {cause}", item.photo.display());
@@ -192,7 +192,7 @@ impl Args {
         let asking = Asking {
             detail: self.detail,
             max_tokens: self.max_tokens.get() as usize,
-            decoding: Decoding::Greedy,
+            strategy: Strategy::Greedy,
             is_model_judged: matches!(truth, Truth::Model),
         };
         let catalog = service.catalog();

@@ -16,7 +16,7 @@ use super::labels::LabelArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
 use crate::caption::find_photos;
-use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Decoding, Local};
+use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Local, Strategy};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
 use crate::eval::{Item, by_photo, check_photos};
 use crate::files::check_folder;
@@ -89,7 +89,7 @@ pub struct TrialArgs {
 
     /// How tokens are picked
     #[arg(long, default_value = "greedy")]
-    decoding: Method,
+    decoding: StrategyName,
 
     /// For nucleus sampling [default: 0.9]
     #[arg(long, value_name = "SHARE", value_parser = fraction)]
@@ -114,7 +114,7 @@ pub struct TrialArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Method {
+enum StrategyName {
     Greedy,
     Nucleus,
     Beam,
@@ -127,25 +127,25 @@ impl TrialArgs {
             "with no labels `verify` is the judge, so it cannot be an arm too. Give --instances or --labels"
         );
         ensure!(
-            self.decoding == Method::Nucleus || self.temperature.or(self.top_p).is_none(),
+            self.decoding == StrategyName::Nucleus || self.temperature.or(self.top_p).is_none(),
             "--temperature and --top-p go with --decoding nucleus"
         );
         ensure!(
-            self.decoding == Method::Beam || self.beams.is_none(),
+            self.decoding == StrategyName::Beam || self.beams.is_none(),
             "--beams goes with --decoding beam"
         );
         let temperature = self.temperature.unwrap_or(1.0);
         let top_p = self.top_p.unwrap_or(0.9);
         ensure!((0.0..=2.0).contains(&temperature), "--temperature must be from 0 to 2");
-        let decoding = match self.decoding {
-            Method::Greedy => Decoding::Greedy,
-            Method::Nucleus => Decoding::Nucleus { temperature, top_p, seed: self.seed },
-            Method::Beam => Decoding::Beam { beams: self.beams.unwrap_or(5).into() },
+        let strategy = match self.decoding {
+            StrategyName::Greedy => Strategy::Greedy,
+            StrategyName::Nucleus => Strategy::Nucleus { temperature, top_p, seed: self.seed },
+            StrategyName::Beam => Strategy::Beam { beams: self.beams.unwrap_or(5).into() },
         };
         Ok(Asking {
             detail: self.detail,
             max_tokens: self.max_tokens.map_or(usual_tokens, |most| most.get() as usize),
-            decoding,
+            strategy,
             is_model_judged,
         })
     }

@@ -13,7 +13,7 @@ use crate::engine::{FinishReason, Sampling};
 use crate::eval::Item;
 use crate::eval::benchmarks::Chair;
 use crate::kernels::Logprobs;
-use crate::prompt::{Detail, Message, Picture, decode_picture};
+use crate::prompt::{Detail, Message, Picture, unpack_picture};
 use crate::service::{Conversation, Options, Said, Service};
 use crate::steering::Shift;
 
@@ -97,7 +97,7 @@ impl Teacher<'_> {
     }
 
     fn read(&self, sitting: &Sitting, exercises: &[Exercise]) -> Result<Vec<Conversation>> {
-        let pixels = decode_picture(&std::fs::read(&sitting.item.photo)?)?;
+        let pixels = unpack_picture(&std::fs::read(&sitting.item.photo)?)?;
         let is_auto = (sitting.number + 1).is_multiple_of(AUTO_EVERY);
         let detail = if is_auto { Detail::Auto } else { self.detail };
         let mut conversations = Vec::new();

@@ -10,7 +10,7 @@ use crate::eval::benchmarks::{Chair, Reader};
 use crate::kernels::{self, BLOCK_TOKENS, Kernels, Logprobs, Precision, Segment, differentiable};
 use crate::labels::{Labels, Objects};
 use crate::model::{self, Batch, Options};
-use crate::prompt::{Detail, Message, Picture, Prompter, decode_picture};
+use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
 use crate::steering::length;
 use crate::verify::Names;
 
@@ -48,7 +48,7 @@ fn flat(tensor: Tensor) -> Vec<f32> {
 /// That of `tools/fixtures/fitting.py`, less the tokens that the model lacks.
 fn lesson(prompter: &Prompter) -> Lesson {
     let bytes = std::fs::read(format!("{FIXTURES}/pictures/one.png")).unwrap();
-    let picture = Picture::Pixels(decode_picture(&bytes).unwrap());
+    let picture = Picture::Pixels(unpack_picture(&bytes).unwrap());
     let prompt = prompter.prepare(&[Message::about(picture, Detail::Auto, "What is it?")]).unwrap();
     let known = prompter.vocabulary.len() as u32;
     let answer = pytorchs("answer").to_dtype(DType::U32).unwrap().to_vec1::<u32>().unwrap();

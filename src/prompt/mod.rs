@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use layouts::Arrangement;
-pub use picture::{ImageFile, PictureError, decode_picture};
+pub use picture::{ImageFile, PictureError, unpack_picture};
 pub use prompter::Prompter;
 pub use template::ChatTemplate;
 pub use thought::{ENABLE_THINKING, ThoughtEnd};

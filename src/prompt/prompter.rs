@@ -69,7 +69,7 @@ impl Prompter {
         self.with_pictures(messages, answer).map(|(prompt, _)| prompt)
     }
 
-    /// Gives each picture too, so that another prompt about it need not decode, resize or hash it.
+    /// Gives each picture too, so that another prompt about it need not unpack, resize or hash it.
     pub fn with_pictures(
         &self,
         messages: &[Message],
@@ -94,7 +94,7 @@ impl Prompter {
                 |pixels: &_| self.layout.arrange(pixels, *detail, &placeholder).map(Arc::new);
             let arrangement = match picture {
                 Picture::Pixels(pixels) => arrange(pixels),
-                Picture::Encoded(file) => file.decode().and_then(|pixels| arrange(&pixels)),
+                Picture::Encoded(file) => file.unpack().and_then(|pixels| arrange(&pixels)),
                 Picture::Arranged(known) => Ok(known.clone()),
             };
             let number = arrangements.len() + 1;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::asker::Asker;
 use super::checker::Checker;
 use super::{Answer, Catalog, Service};
-use crate::decoding::{Question, Spec};
 use crate::engine::{
     Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
 };
+use crate::methods::{Question, Spec};
 use crate::prompt::{Arrangement, Message, Prompt, PromptError, RawPrompt, ThoughtEnd};
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
@@ -29,7 +29,7 @@ pub struct Options {
     pub answer_start: Option<String>,
     /// With no picture, these three have no effect.
     pub shift: Option<Shift>,
-    pub decoding: Option<Spec>,
+    pub method: Option<Spec>,
     pub verify: Option<Verify>,
     pub cache_salt: Option<String>,
     pub choices: usize,
@@ -43,7 +43,7 @@ impl Options {
     pub const GREEDY: Self = Self {
         answer_start: None,
         shift: None,
-        decoding: None,
+        method: None,
         verify: None,
         cache_salt: None,
         choices: 1,
@@ -63,7 +63,7 @@ impl Options {
 
     fn check_combination(&self) -> Result<(), Refusal> {
         let obstacles = [
-            (self.decoding.is_some(), "a decoding method"),
+            (self.method.is_some(), "a decoding method"),
             (
                 self.grammar.as_ref().and_then(Grammar::allowed).is_some(),
                 "a required call, a pattern or JSON output",
@@ -134,13 +134,13 @@ impl Service {
         }
         if pictures.is_empty() {
             options.shift = None;
-            options.decoding = None;
+            options.method = None;
             options.verify = None;
         }
         options.check_combination()?;
         let prompter = &self.prompter;
         let question = Question { prompt, messages, prompter, seed: options.sampling.seed };
-        let method = options.decoding.as_ref().map(|spec| catalog.methods.start(spec, &question));
+        let method = options.method.as_ref().map(|spec| catalog.methods.start(spec, &question));
         let method = method.transpose()?;
         let each = method.as_ref().map_or(1, |method| method.branches_per_beam());
         if options.beams.is_some_and(|beams| beams.count * each > MOST_BRANCHES) {

@@ -15,9 +15,9 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::decoding::Methods;
 use crate::engine::{Engine, Grammars, Load};
 use crate::executor::SharedImageCache;
+use crate::methods::Methods;
 use crate::prompt::Prompter;
 use crate::steering::Library;
 use crate::verify::Checks;

@@ -7,9 +7,9 @@ use serde_json::{Map, Value};
 
 use super::unsupported;
 use crate::api::error::{ApiError, parse};
-use crate::decoding::{Methods, Spec};
 use crate::engine::{Beams, Sampling, Stopping};
 use crate::kernels::Bias;
+use crate::methods::{Methods, Spec};
 use crate::prompt::{ENABLE_THINKING, Vocabulary};
 use crate::service::{Defaults, SamplingSettings, within};
 use crate::steering::{Library, Settings, Shift};
@@ -147,11 +147,7 @@ impl Fields {
     }
 
     /// `alias` may name a preset, which the field overrides.
-    pub fn decoding(
-        &self,
-        alias: Option<&str>,
-        methods: &Methods,
-    ) -> Result<Option<Spec>, ApiError> {
+    pub fn method(&self, alias: Option<&str>, methods: &Methods) -> Result<Option<Spec>, ApiError> {
         if self.decoding.is_null() {
             return Ok(alias.and_then(|name| methods.presets.get(name)).cloned());
         }

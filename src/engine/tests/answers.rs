@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::{DType, Device};
 
 use super::{Cases, ROOMY, emulated, load};
-use crate::decoding::{Methods, Question, Spec};
 use crate::engine::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
 use crate::executor::{Executor, Limits};
 use crate::kernels::cuda::emulator::Emulator;
 use crate::kernels::{self, Kernels};
+use crate::methods::{Methods, Question, Spec};
 use crate::prompt::{Content, Message};
 
 struct Served {

@@ -68,7 +68,7 @@ impl Cases {
         let case = &self.by_name[case];
         let part = |item: &String| match std::fs::read(format!("{FIXTURES}/pictures/{item}.png")) {
             Ok(bytes) => Content::Image(
-                Picture::Pixels(crate::prompt::decode_picture(&bytes).unwrap()),
+                Picture::Pixels(crate::prompt::unpack_picture(&bytes).unwrap()),
                 case.detail,
             ),
             Err(_) => Content::Text(item.clone()),

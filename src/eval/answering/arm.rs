@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::Answerer;
-use crate::decoding::Spec;
 use crate::eval::Run;
+use crate::methods::Spec;
 use crate::steering::{Settings, Shift};
 use crate::verify::{Action, Verify};
 
@@ -22,11 +22,11 @@ pub struct Arm {
     pub extras: Extras,
 }
 
-/// What an arm does besides the shift. Each is a request's field of the same name.
+/// What an arm does besides the shift. It is written as a request's fields.
 #[derive(Clone, Default, Serialize)]
 pub struct Extras {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub decoding: Option<Spec>,
+    #[serde(rename = "decoding", skip_serializing_if = "Option::is_none")]
+    pub method: Option<Spec>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verify: Option<Verify>,
 }
@@ -38,7 +38,7 @@ impl Extras {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.decoding.is_none() && self.verify.is_none()
+        self.method.is_none() && self.verify.is_none()
     }
 
     pub fn marks(&self) -> bool {
@@ -145,10 +145,9 @@ fn parse(text: &str) -> Result<ArmSpec> {
         name => name.into(),
     };
     ensure!(name != Arm::UNSTEERED && !name.contains('/'), "an arm cannot be named `{name}`");
-    let decoding =
-        Spec::parse(fields.remove("decoding").unwrap_or_default()).context("decoding")?;
+    let method = Spec::parse(fields.remove("decoding").unwrap_or_default()).context("decoding")?;
     let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
-    let extras = Extras { decoding, verify };
+    let extras = Extras { method, verify };
     let pti = fields.remove("pti");
     let settings: Settings = serde_path_to_error::deserialize(fields.clone())?;
     let settings = settings.unless_off(pti)?;

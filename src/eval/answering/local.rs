@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
 
-use super::{Answerer, Arm, ArmSpec, Asking, Decoding, Extras};
-use crate::decoding::Spec;
+use super::{Answerer, Arm, ArmSpec, Asking, Extras, Strategy};
 use crate::engine::{Beams, Sampling};
 use crate::eval::{Item, Reply, random_twin};
+use crate::methods::Spec;
 use crate::model::Identity;
 use crate::prompt::Message;
 use crate::service::{self, Catalog, Options, Said, Service};
@@ -30,7 +30,7 @@ impl Local {
             json!({}),
             |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
         );
-        if let Some(Spec::Vti(_)) = extras.decoding {
+        if let Some(Spec::Vti(_)) = extras.method {
             steering["vti_directions"] = self.vti_digest.clone().into();
         }
         if extras.verify.is_some() {
@@ -40,10 +40,7 @@ impl Local {
     }
 
     fn resolve(&self, spec: &ArmSpec) -> Result<Arm> {
-        spec.extras
-            .decoding
-            .iter()
-            .try_for_each(|decoding| self.catalog.methods.check(decoding))?;
+        spec.extras.method.iter().try_for_each(|method| self.catalog.methods.check(method))?;
         let shift = self.catalog.library.shift_if_any(spec.settings.as_ref())?;
         let shift = shift.filter(Shift::has_effect);
         ensure!(
@@ -54,14 +51,14 @@ impl Local {
     }
 
     fn options(&self, item: &Item, arm: &Arm) -> Result<Options> {
-        let (temperature, top_p, beams) = match self.asking.decoding {
-            Decoding::Greedy => (0.0, 1.0, None),
-            Decoding::Nucleus { temperature, top_p, .. } => {
+        let (temperature, top_p, beams) = match self.asking.strategy {
+            Strategy::Greedy => (0.0, 1.0, None),
+            Strategy::Nucleus { temperature, top_p, .. } => {
                 (temperature as f32, top_p as f32, None)
             }
-            Decoding::Beam { beams } => (0.0, 1.0, Some(beams)),
+            Strategy::Beam { beams } => (0.0, 1.0, Some(beams)),
         };
-        let own_beams = arm.extras.decoding.as_ref().and_then(Spec::beams);
+        let own_beams = arm.extras.method.as_ref().and_then(Spec::beams);
         ensure!(
             own_beams.is_none() || temperature == 0.0,
             "`{}` searches by beams, and cannot sample",
@@ -70,7 +67,7 @@ impl Local {
         let seed = self.asking.seed(item);
         Ok(Options {
             shift: arm.shift.clone(),
-            decoding: arm.extras.decoding.clone(),
+            method: arm.extras.method.clone(),
             verify: self.asking.verify(arm),
             beams: beams.or(own_beams).map(|count| Beams { count, length_penalty: 1.0 }),
             sampling: Sampling { temperature, top_p, seed, ..Sampling::PLAIN },
@@ -106,7 +103,7 @@ impl Answerer for Local {
 
     fn photos_behind<'a>(&'a self, arm: &'a Arm) -> Vec<&'a str> {
         let of_shift = arm.shift.iter().flat_map(|shift| shift.directions.photos(PHOTOS));
-        let uses_vti = matches!(arm.extras.decoding, Some(Spec::Vti(_)));
+        let uses_vti = matches!(arm.extras.method, Some(Spec::Vti(_)));
         let vti = self.catalog.methods.vti.iter().filter(|_| uses_vti);
         of_shift.chain(vti.flat_map(|own| &own.photos).map(String::as_str)).collect()
     }

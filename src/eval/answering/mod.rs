@@ -23,15 +23,17 @@ pub use remote::Remote;
 pub struct Asking {
     pub detail: Detail,
     pub max_tokens: usize,
-    pub decoding: Decoding,
+    #[serde(rename = "decoding")]
+    pub strategy: Strategy,
     /// Whether every answer is checked, in place of labels. The benchmark's name records it.
     #[serde(skip)]
     pub is_model_judged: bool,
 }
 
+/// How each token is picked.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Decoding {
+pub enum Strategy {
     Greedy,
     Nucleus { temperature: f64, top_p: f64, seed: u64 },
     Beam { beams: usize },
@@ -44,7 +46,7 @@ impl Asking {
 
     /// The same for every arm, so that they differ by steering alone.
     fn seed(&self, item: &Item) -> u64 {
-        let seed = if let Decoding::Nucleus { seed, .. } = self.decoding { seed } else { 0 };
+        let seed = if let Strategy::Nucleus { seed, .. } = self.strategy { seed } else { 0 };
         let hash =
             blake3::Hasher::new().update(&seed.to_le_bytes()).update(item.id.as_bytes()).finalize();
         u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) >> 1

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Answerer, Arm, ArmSpec, Asking, Client, Decoding, Extras};
+use super::{Answerer, Arm, ArmSpec, Asking, Client, Extras, Strategy};
 use crate::eval::{Item, Reply, random_twin};
 use crate::steering::Library;
 
@@ -42,7 +42,7 @@ impl Remote {
 
     fn request(&self, item: &Item) -> Result<Value> {
         let bytes = std::fs::read(&item.photo)?;
-        let Asking { detail, max_tokens, decoding, .. } = self.asking;
+        let Asking { detail, max_tokens, strategy, .. } = self.asking;
         // The photo has been checked, and BigTIFF is the one format of ours that is not guessed.
         let format = image::guess_format(&bytes).unwrap_or(image::ImageFormat::Tiff);
         let url =
@@ -67,14 +67,14 @@ impl Remote {
             // As in this process, where a model answers without thinking first.
             request["reasoning_effort"] = "none".into();
         }
-        match decoding {
-            Decoding::Greedy => {}
-            Decoding::Nucleus { temperature, top_p, .. } => {
+        match strategy {
+            Strategy::Greedy => {}
+            Strategy::Nucleus { temperature, top_p, .. } => {
                 request["temperature"] = temperature.into();
                 request["top_p"] = top_p.into();
                 request["seed"] = self.asking.seed(item).into();
             }
-            Decoding::Beam { beams } => {
+            Strategy::Beam { beams } => {
                 ensure!(self.can_steer, "only a pti server is known to search by `num_beams`");
                 request["num_beams"] = beams.into();
             }
@@ -190,7 +190,7 @@ impl Answerer for Remote {
             if let Some(verify) = &verify {
                 request["verify"] = json!(verify);
             }
-            if arm.extras.decoding.is_some() {
+            if arm.extras.method.is_some() {
                 request["seed"] = self.asking.seed(item).into();
             }
             if !pti.is_null() {

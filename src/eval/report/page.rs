@@ -84,7 +84,7 @@ fn pieces(text: &str, marks: Vec<(Range<usize>, bool)>) -> Vec<(&str, Option<boo
 
 fn thumbnail(path: &Path) -> Result<String> {
     let mut pages = ImageFile::pages(std::fs::read(path)?, ImageFile::MOST_PIXELS)?;
-    let picture = DynamicImage::from(pages.next().expect("a file has a page")?.decode()?);
+    let picture = DynamicImage::from(pages.next().expect("a file has a page")?.unpack()?);
     let mut file = Cursor::new(Vec::new());
     picture.thumbnail(400, 400).write_to(&mut file, ImageFormat::Jpeg)?;
     Ok(BASE64_STANDARD.encode(file.get_ref()))

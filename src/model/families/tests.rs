@@ -21,7 +21,7 @@ fn ask(prompter: &Prompter, picture: &str, text: &str) -> Prompt {
     let bytes = std::fs::read(format!("{ROOT}/tests/fixtures/pictures/{picture}.png")).unwrap();
     let content = vec![
         Content::Image(
-            Picture::Pixels(crate::prompt::decode_picture(&bytes).unwrap()),
+            Picture::Pixels(crate::prompt::unpack_picture(&bytes).unwrap()),
             Detail::Auto,
         ),
         Content::Text(text.into()),

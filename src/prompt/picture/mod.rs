@@ -31,7 +31,7 @@ pub enum PictureError {
     #[error("it cannot be decoded: {0}")]
     Damaged(&'static str),
     #[error("it cannot be decoded: {0}")]
-    Decode(#[from] ImageError),
+    Unreadable(#[from] ImageError),
 }
 
 /// A file, or one page of a TIFF file, whose header is sound and within the limits.
@@ -39,7 +39,7 @@ pub struct ImageFile {
     pub pixels: u64,
     /// Its width and height before it is turned upright.
     pub stored_size: (u32, u32),
-    pub decoded_bytes: u64,
+    pub unpacked_bytes: u64,
     bytes: Arc<Vec<u8>>,
     page: Option<tiff::Page>,
 }
@@ -81,27 +81,27 @@ impl ImageFile {
     ) -> Result<Self, PictureError> {
         let header = decoder(&bytes, page.as_ref())?;
         let (width, height) = header.dimensions();
-        let decoded_bytes = header.total_bytes();
+        let unpacked_bytes = header.total_bytes();
         drop(header);
         let pixels = u64::from(width) * u64::from(height);
         let sides_fit = [width, height].iter().all(|side| (1..=LONGEST_SIDE).contains(side));
         if !sides_fit || pixels > most_pixels {
             return Err(PictureError::Size(width, height, most_pixels));
         }
-        Ok(Self { pixels, stored_size: (width, height), decoded_bytes, bytes, page })
+        Ok(Self { pixels, stored_size: (width, height), unpacked_bytes, bytes, page })
     }
 
     /// Turns the picture upright, and blends transparent parts onto white.
-    pub fn decode(&self) -> Result<RgbImage, PictureError> {
-        guarded(|| self.decode_unguarded())
+    pub fn unpack(&self) -> Result<RgbImage, PictureError> {
+        guarded(|| self.unpack_unguarded())
     }
 
-    fn decode_unguarded(&self) -> Result<RgbImage, PictureError> {
+    fn unpack_unguarded(&self) -> Result<RgbImage, PictureError> {
         let mut decoder = decoder(&self.bytes, self.page.as_ref())?;
         if self.bytes.starts_with(b"GIF") {
             // A frame has a size of its own, which the header does not limit.
             let mut limits = Limits::default();
-            limits.max_alloc = Some(2 * self.decoded_bytes);
+            limits.max_alloc = Some(2 * self.unpacked_bytes);
             decoder.set_limits(limits)?;
         }
         let orientation = orientation(&mut decoder)?;
@@ -120,8 +120,8 @@ impl ImageFile {
     }
 }
 
-pub fn decode_picture(bytes: &[u8]) -> Result<RgbImage, PictureError> {
-    ImageFile::open(bytes.into(), ImageFile::MOST_PIXELS)?.decode()
+pub fn unpack_picture(bytes: &[u8]) -> Result<RgbImage, PictureError> {
+    ImageFile::open(bytes.into(), ImageFile::MOST_PIXELS)?.unpack()
 }
 
 /// Decoders panic on some files, and that is the file's fault.

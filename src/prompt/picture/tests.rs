@@ -22,13 +22,13 @@ fn transparency_is_blended_onto_white() {
     let file =
         png(&[9, 9, 9, 0, 0, 100, 200, 128, 1, 2, 3, 255], 3, ExtendedColorType::Rgba8, None);
     // From Pillow's `alpha_composite`.
-    assert_eq!(*decode_picture(&file).unwrap(), [255, 255, 255, 127, 177, 227, 1, 2, 3]);
+    assert_eq!(*unpack_picture(&file).unwrap(), [255, 255, 255, 127, 177, 227, 1, 2, 3]);
 }
 
 #[test]
 fn orientation_six_turns_clockwise() {
     let exif = b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
-    let upright = decode_picture(&png(&[10, 20], 2, ExtendedColorType::L8, Some(exif))).unwrap();
+    let upright = unpack_picture(&png(&[10, 20], 2, ExtendedColorType::L8, Some(exif))).unwrap();
     assert_eq!(upright.dimensions(), (1, 2));
     assert_eq!(*upright, [10, 10, 10, 20, 20, 20]);
 }
@@ -41,10 +41,10 @@ fn a_jpeg_is_refused_only_if_it_is_cut_short() {
     encoder.set_exif_metadata(b"a thumbnail's end: \xff\xd9".to_vec()).unwrap();
     encoder.encode_image(&picture).unwrap();
     for length in 3..file.len() {
-        assert!(matches!(decode_picture(&file[..length]), Err(PictureError::CutShort)));
+        assert!(matches!(unpack_picture(&file[..length]), Err(PictureError::CutShort)));
     }
     file.extend(b"a motion photo's video");
-    assert_eq!(decode_picture(&file).unwrap().dimensions(), (40, 40));
+    assert_eq!(unpack_picture(&file).unwrap().dimensions(), (40, 40));
 }
 
 const KINDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/kinds");
@@ -56,13 +56,13 @@ fn kinds() -> BTreeMap<String, [[u8; 3]; 4]> {
 
 fn first_page(name: &str) -> Result<RgbImage, PictureError> {
     let bytes = std::fs::read(format!("{KINDS}/{name}")).unwrap();
-    ImageFile::pages(bytes, ImageFile::MOST_PIXELS)?.next().unwrap()?.decode()
+    ImageFile::pages(bytes, ImageFile::MOST_PIXELS)?.next().unwrap()?.unpack()
 }
 
 #[test]
 fn where_one_picture_is_needed_a_second_page_is_not_dropped() {
     let file = std::fs::read(format!("{KINDS}/two-pages.tiff")).unwrap();
-    assert!(matches!(decode_picture(&file), Err(PictureError::Pages(1))));
+    assert!(matches!(unpack_picture(&file), Err(PictureError::Pages(1))));
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn a_damaged_file_is_refused_or_has_the_size_that_its_header_gave() {
                 bytes[rng.random_range(0..whole.len().min(400))] = rng.random();
             }
             let Ok(file) = ImageFile::open(bytes, 100_000) else { continue };
-            if let Ok(picture) = file.decode() {
+            if let Ok(picture) = file.unpack() {
                 assert_eq!(picture.len() as u64, 3 * file.pixels, "{name}");
             }
         }
@@ -116,14 +116,14 @@ fn a_damaged_file_is_refused_or_has_the_size_that_its_header_gave() {
 #[test]
 fn a_huge_picture_is_refused_from_its_header() {
     let gif_header = b"GIF89a\x80\x3e\x80\x3e\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\x80\x3e\x80\x3e\0";
-    assert!(matches!(decode_picture(gif_header), Err(PictureError::Size(16000, 16000, _))));
+    assert!(matches!(unpack_picture(gif_header), Err(PictureError::Size(16000, 16000, _))));
     let mut gif = Cursor::new(Vec::new());
     RgbImage::new(500, 500).write_to(&mut gif, ImageFormat::Gif).unwrap();
     gif.get_mut()[6..10].copy_from_slice(&[8, 0, 8, 0]);
     assert!(matches!(
-        decode_picture(gif.get_ref()),
-        Err(PictureError::Decode(ImageError::Limits(_)))
+        unpack_picture(gif.get_ref()),
+        Err(PictureError::Unreadable(ImageError::Limits(_)))
     ));
     let thread = png(&[0; 70_000], 70_000, ExtendedColorType::L8, None);
-    assert!(matches!(decode_picture(&thread), Err(PictureError::Size(70_000, 1, _))));
+    assert!(matches!(unpack_picture(&thread), Err(PictureError::Size(70_000, 1, _))));
 }

@@ -15,7 +15,7 @@ use crate::files::digest;
 use crate::kernels::Part;
 use crate::labels::{Objects, Photo};
 use crate::model::Model;
-use crate::prompt::decode_picture;
+use crate::prompt::unpack_picture;
 use crate::prompt::{Detail, Message, Picture, Prompt, Prompter};
 
 const QUESTION: &str = "Describe this image in detail.";
@@ -48,7 +48,7 @@ impl<'a> Extractor<'a> {
     pub fn add(&mut self, photo: &Photo, names: &Objects, prefers_boxes: bool) -> Result<()> {
         let mut add = || {
             let bytes = std::fs::read(&photo.path)?;
-            let pixels = decode_picture(&bytes)?;
+            let pixels = unpack_picture(&bytes)?;
             let mask = photo.covered(pixels.dimensions(), prefers_boxes)?;
             self.photos.push(digest(&bytes));
             self.image_differences.push(self.image_difference(&pixels, &mask)?);

@@ -15,7 +15,7 @@ use super::Directions;
 use crate::files::digest;
 use crate::kernels::moved;
 use crate::model::{LayerOutput, Model, TowerHook};
-use crate::prompt::{Detail, Message, Picture, Prompter, decode_picture};
+use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
 use crate::steering::extract::aggregate;
 
 /// A line of the authors' file.
@@ -54,7 +54,7 @@ impl Extractor<'_> {
                 let bytes = std::fs::read(&pair.image)?;
                 let question = pair.question.as_deref().unwrap_or(Message::DESCRIBE);
                 let messages = [Message::about(
-                    Picture::Pixels(decode_picture(&bytes)?),
+                    Picture::Pixels(unpack_picture(&bytes)?),
                     self.detail,
                     question,
                 )];
