@@ -15,11 +15,11 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
     }
 
     let mut outcomes = Vec::new();
-    // Every height of a CPU's tile, or several bands of rows.
-    let every_tile = Vec::from_iter(1..=13);
+    // Every height of a CPU's strip, or several bands of rows.
+    let every_height = Vec::from_iter(1..=13);
     let bands = vec![1, 301];
     let products = shapes(
-        vec![(1, 1, &every_tile), (45, 70, &every_tile)],
+        vec![(1, 1, &every_height), (45, 70, &every_height)],
         vec![(999, 300, &bands), (4096, 1024, &bands)],
         large,
     );

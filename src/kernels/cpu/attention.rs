@@ -1,4 +1,4 @@
-//! Attention over packed blocks, one tile of query rows at a time.
+//! Attention over packed blocks, one strip of query rows at a time.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -13,8 +13,8 @@ use super::paths::{MOST_ROWS, Path};
 use super::pool::Pool;
 use crate::kernels::{BlockId, Part, Rotation, Segment};
 
-/// Tiles in one task, which all read one head's keys and values while those are in the L2 cache.
-const TILES_PER_TASK: usize = 16;
+/// Strips in one task, which all read one head's keys and values while those are in the L2 cache.
+const STRIPS_PER_TASK: usize = 16;
 
 /// One layer's attention for a batch whose keys and values are already stored.
 pub struct Attention<'a, P: Path> {
@@ -53,8 +53,8 @@ impl<P: Path> Attention<'_, P> {
         for segment in segments {
             let count = segment.tokens.len() * self.group();
             for kv_head in 0..self.layout.0.kv_heads {
-                for first in (0..count).step_by(TILES_PER_TASK * P::ROWS) {
-                    let queries = first..count.min(first + TILES_PER_TASK * P::ROWS);
+                for first in (0..count).step_by(STRIPS_PER_TASK * P::ROWS) {
+                    let queries = first..count.min(first + STRIPS_PER_TASK * P::ROWS);
                     tasks.push(Task { segment, first_row: rows, kv_head, queries });
                 }
             }

@@ -9,7 +9,7 @@ use crate::kernels::{BLOCK_TOKENS, CacheShape, Part};
 /// Matrices are cut into squares of this side, padded with zeros. A cache block is one such side.
 pub const SIDE: usize = BLOCK_TOKENS;
 
-/// A number type that the tile can read.
+/// A number type that the microkernel can read.
 pub trait Element: WithDType + Pod {
     /// How many neighbours in depth are stored together. The bf16 instructions read pairs.
     const GROUP: usize = 1;

@@ -43,7 +43,7 @@ enum Epilogue {
 /// One call of `forward`, as its tasks see it.
 struct Product<'a, M: Multiplier> {
     rows: usize,
-    /// The input, packed in tiles of `M::Set::ROWS` rows.
+    /// The input, packed in strips of `M::Set::ROWS` rows.
     left: &'a [M::Inputs],
     scales: &'a [Scale],
     residual: Option<&'a [f32]>,
@@ -87,15 +87,21 @@ impl<M: Multiplier> PackedLinear<M> {
     fn pack_input(&self, x: &[f32], left: &mut [M::Inputs]) -> Vec<Scale> {
         let mut scales = vec![Scale::default(); x.len() / self.inputs];
         let height = M::Set::ROWS;
-        let tiles = left.chunks_mut(height * self.depth()).zip(scales.chunks_mut(height));
-        self.pool.run_each(tiles.zip(x.chunks(height * self.inputs)), |((tile, scales), x)| {
+        let strips = left.chunks_mut(height * self.depth()).zip(scales.chunks_mut(height));
+        self.pool.run_each(strips.zip(x.chunks(height * self.inputs)), |((strip, scales), x)| {
             let mut scratch = Scratch::new();
             self.set.vectorized(
                 #[inline(always)]
                 || {
                     for (row, values) in x.chunks(self.inputs).enumerate() {
-                        scales[row] =
-                            M::pack_inputs(self.set, tile, scales.len(), row, values, &mut scratch);
+                        scales[row] = M::pack_inputs(
+                            self.set,
+                            strip,
+                            scales.len(),
+                            row,
+                            values,
+                            &mut scratch,
+                        );
                     }
                 },
             );
@@ -113,7 +119,7 @@ impl<M: Multiplier> PackedLinear<M> {
         }
     }
 
-    /// Computes [`SIDE`] outputs, the `panel`th such group, for one tile of rows.
+    /// Computes [`SIDE`] outputs, the `panel`th such group, for one strip of rows.
     #[inline(always)]
     fn project(&self, left: (&[M::Inputs], &[Scale]), panel: usize, sums: &mut [Line<f32>]) {
         if let Epilogue::Activate(activation) = self.epilogue {
@@ -134,14 +140,14 @@ impl<M: Multiplier> PackedLinear<M> {
     }
 
     /// # Safety
-    /// No other thread may fill the same tiles of the same panels.
+    /// No other thread may fill the same strips of the same panels.
     #[inline(always)]
-    unsafe fn fill(&self, product: &Product<M>, tiles: Range<usize>, panels: Range<usize>) {
+    unsafe fn fill(&self, product: &Product<M>, strips: Range<usize>, panels: Range<usize>) {
         let mut sums = [Line::zeroed(); MOST_ROWS];
         for panel in panels {
             let column = panel * SIDE;
-            for tile in tiles.clone() {
-                let rows = tile * M::Set::ROWS..product.rows.min((tile + 1) * M::Set::ROWS);
+            for strip in strips.clone() {
+                let rows = strip * M::Set::ROWS..product.rows.min((strip + 1) * M::Set::ROWS);
                 let left = &product.left[rows.start * self.depth()..rows.end * self.depth()];
                 self.project((left, &product.scales[rows.clone()]), panel, &mut sums[..rows.len()]);
                 for (row, Line(sums)) in rows.zip(&mut sums) {
@@ -185,17 +191,17 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
         let product =
             Product { rows, left, scales: &scales, residual: residual.as_deref(), output: &output };
 
-        let tiles = rows.div_ceil(M::Set::ROWS);
+        let strips = rows.div_ceil(M::Set::ROWS);
         let panels = self.outputs.div_ceil(SIDE);
-        let bands = size_of_val(product.left).div_ceil(BAND_BYTES).clamp(1, tiles.max(1));
+        let bands = size_of_val(product.left).div_ceil(BAND_BYTES).clamp(1, strips.max(1));
         let stripes = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(bands).min(panels);
         self.pool.run(bands * stripes, |task| {
-            let tiles = share(tiles, bands, task / stripes);
+            let strips = share(strips, bands, task / stripes);
             let panels = share(panels, stripes, task % stripes);
             self.set.vectorized(
                 #[inline(always)]
                 // SAFETY: each task has a band and a stripe of its own.
-                || unsafe { self.fill(&product, tiles, panels) },
+                || unsafe { self.fill(&product, strips, panels) },
             );
         });
         // SAFETY: the bands cover every row, and the stripes every column.

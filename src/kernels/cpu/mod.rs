@@ -1,9 +1,9 @@
 //! Tuned kernels for x86-64 and 64-bit ARM.
 //!
 //! Weights and cached keys and values share one packed layout ([`layout`]), so that a single
-//! register tile ([`tile`]) does the arithmetic of both products and attention. A [`Path`] picks
-//! that tile's instructions. Everything around it is plain Rust, which the compiler vectorises
-//! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same tile over
+//! [`microkernel`] does the arithmetic of both products and attention. A [`Path`] picks
+//! that microkernel's instructions. Everything around it is plain Rust, which the compiler vectorises
+//! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same microkernel over
 //! integers, and the decoder's attention is as in bf16.
 
 #[cfg(target_arch = "aarch64")]
@@ -15,6 +15,7 @@ mod layout;
 mod linear;
 mod math;
 mod memory;
+mod microkernel;
 mod multiplier;
 mod norm;
 mod paths;
@@ -22,7 +23,6 @@ mod pool;
 mod recurrence;
 #[cfg(test)]
 mod tests;
-mod tile;
 mod vector;
 mod windows;
 #[cfg(target_arch = "x86_64")]

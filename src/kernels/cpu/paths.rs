@@ -1,17 +1,17 @@
 //! What an instruction set offers, and the macros that each architecture declares its own with.
 
 use super::layout::{Chunk, Element, Line};
-use super::tile::{Operands, Panel};
+use super::microkernel::{Operands, Panel};
 use super::vector::Vector;
 
-/// No tile has more rows.
+/// No microkernel has more rows.
 pub const MOST_ROWS: usize = 12;
 
 /// Holding a value of the type proves that this CPU can run it.
 pub trait InstructionSet: Copy + Send + Sync + 'static {
     type Vector: Vector;
 
-    /// The most rows that are multiplied at once.
+    /// The most rows that are multiplied at once. They are called a *strip*.
     const ROWS: usize;
 
     fn detect() -> Option<Self>;
@@ -65,41 +65,41 @@ macro_rules! features {
     };
 }
 
-/// Runs the tile that has as many rows as `sums`. Each is given as rows x registers in a row.
-macro_rules! run_tile {
+/// Runs the microkernel that has as many rows as `sums`. Each is given as rows x registers in a row.
+macro_rules! run_microkernel {
     ($set:ident, $operands:ty, ($($rows:literal x $width:literal),+), $left:expr, $right:expr, $sums:expr) => {
         match $sums.len() {
             $($rows => $set.vectorized(
                 #[inline(always)]
                 // SAFETY: holding the instruction set proves that the CPU has it.
-                || unsafe { tile::multiply::<Self::Vector, $operands, $rows, $width>($left, $right, $sums) },
+                || unsafe { microkernel::multiply::<Self::Vector, $operands, $rows, $width>($left, $right, $sums) },
             ),)+
-            rows => unreachable!("there is no tile of {rows} rows"),
+            rows => unreachable!("there is no microkernel of {rows} rows"),
         }
     };
 }
 
 /// The items of a [`Path`].
 macro_rules! float_path {
-    ($left:ty, $right:ty, $tiles:tt) => {
+    ($left:ty, $right:ty, $microkernels:tt) => {
         type Left = $left;
         type Right = $right;
 
         #[inline(never)]
         fn multiply<'a>(self, left: &[Line<$left>], right: impl Panel<'a, Chunk<$right>>, sums: &mut [Line<f32>]) {
-            run_tile!(self, Floats<$left, $right>, $tiles, left, right, sums)
+            run_microkernel!(self, Floats<$left, $right>, $microkernels, left, right, sums)
         }
     };
 }
 
 /// The item of an [`IntegerPath`].
 macro_rules! integer_path {
-    ($operands:ty, $left:ty, $tiles:tt) => {
+    ($operands:ty, $left:ty, $microkernels:tt) => {
         #[inline(never)]
         fn multiply(self, left: &[$left], right: &[Slab], sums: &mut [Line<f32>]) {
-            run_tile!(self, $operands, $tiles, left, right.iter(), sums)
+            run_microkernel!(self, $operands, $microkernels, left, right.iter(), sums)
         }
     };
 }
 
-pub(super) use {features, float_path, integer_path, run_tile};
+pub(super) use {features, float_path, integer_path, run_microkernel};

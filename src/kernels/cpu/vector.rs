@@ -1,4 +1,4 @@
-//! What the tile needs of a register. Each architecture's folder has the instructions.
+//! What the microkernel needs of a register. Each architecture's folder has the instructions.
 
 /// A register of 32-bit words. Every method needs the register's instruction set.
 pub trait Vector: Copy {

@@ -105,7 +105,7 @@ impl KvCache for PagedCache {
             planes,
             plan: gpu.upload(&words)?,
             layout,
-            longest_context: longest_context.min(self.most_splits.saturating_mul(plan::TILE)),
+            longest_context: longest_context.min(self.most_splits.saturating_mul(plan::SHEET)),
         }))
     }
 

@@ -6,7 +6,7 @@ use super::launch::{Place, Task};
 use crate::kernels::{BLOCK_TOKENS, Nudge, Rotation, Segment, Span, slot};
 
 /// The stacked queries of a task, and the keys of one pass of its loop.
-pub const TILE: usize = 64;
+pub const SHEET: usize = 64;
 
 /// The slot of a row that only pads a graph's batch.
 pub const NO_SLOT: u32 = u32::MAX;
@@ -58,7 +58,7 @@ impl Plan {
         assert_eq!(rotation.cos.len(), slots.len() * rotation.pairs);
         let rows = slots.len() + padding;
         slots.resize(rows, NO_SLOT);
-        tasks.resize(tasks.len() + padding * group.div_ceil(TILE), Task::default());
+        tasks.resize(tasks.len() + padding * group.div_ceil(SHEET), Task::default());
         let mut spans = Span::of(segments);
         spans.resize(segments.len() + padding, Span::default());
 
@@ -87,10 +87,10 @@ impl Plan {
 
 /// Tasks for this many stacked queries. The last, which see the most keys, start first.
 fn cut(task: Task, queries: usize) -> impl Iterator<Item = Task> {
-    let starts = (0..queries).step_by(TILE).rev();
+    let starts = (0..queries).step_by(SHEET).rev();
     starts.map(move |start| Task {
         start: start as u32,
-        end: queries.min(start + TILE) as u32,
+        end: queries.min(start + SHEET) as u32,
         ..task
     })
 }
@@ -107,7 +107,7 @@ pub fn window_tasks(windows: &[usize]) -> Vec<Task> {
 
 /// Into how many parts to cut each context, so that few blocks still fill the GPU.
 pub fn splits(blocks: usize, longest_context: usize, blocks_at_once: usize) -> usize {
-    (blocks_at_once / blocks).min(longest_context.div_ceil(TILE)).clamp(1, MOST_SPLITS)
+    (blocks_at_once / blocks).min(longest_context.div_ceil(SHEET)).clamp(1, MOST_SPLITS)
 }
 
 /// The batch sizes that get a graph, if up to `rows` are needed.

@@ -1,4 +1,4 @@
-//! The instruction sets of 64-bit ARM. Of its 32 registers, a tile's sums take up to 24.
+//! The instruction sets of 64-bit ARM. Of its 32 registers, a microkernel's sums take up to 24.
 
 mod vector;
 
@@ -12,11 +12,11 @@ use half::{bf16, f16};
 use super::Tuned;
 use super::int8::{Levels, LongSums, Quads, Slab};
 use super::layout::{Chunk, Element, Line};
+use super::microkernel::{self, Floats, Panel};
 use super::paths::{
-    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_tile,
+    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_microkernel,
 };
 use super::pool::Pool;
-use super::tile::{self, Floats, Panel};
 use crate::kernels::Kernels;
 
 /// The least that any of them needs.

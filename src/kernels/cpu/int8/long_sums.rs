@@ -1,12 +1,12 @@
 //! Products on a CPU that adds products of bytes straight into 32 bits.
 //!
-//! A row of activations, and an output's weights, each have one step. So the tile adds up the
+//! A row of activations, and an output's weights, each have one step. So the microkernel adds up the
 //! whole depth in integers.
 
 use super::super::layout::{Line, SIDE, each_line};
+use super::super::microkernel::Operands;
 use super::super::multiplier::{Multiplier, Scale, Scratch};
 use super::super::paths::IntegerPath;
-use super::super::tile::Operands;
 use super::super::vector::Vector;
 use super::{DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row};
 use crate::kernels::Precision;

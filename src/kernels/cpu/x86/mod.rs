@@ -1,4 +1,4 @@
-//! The instruction sets of x86-64, each with the tile sizes that fit its registers.
+//! The instruction sets of x86-64, each with the microkernel sizes that fit its registers.
 
 mod short_sums;
 mod vector;
@@ -13,11 +13,11 @@ use half::{bf16, f16};
 use super::Tuned;
 use super::int8::{Levels, LongSums, Quads, Slab};
 use super::layout::{Chunk, Element, Line};
+use super::microkernel::{self, Floats, Panel};
 use super::paths::{
-    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_tile,
+    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_microkernel,
 };
 use super::pool::Pool;
-use super::tile::{self, Floats, Panel};
 use crate::kernels::Kernels;
 use short_sums::{Pairs, ScaledLevels, ShortSums};
 

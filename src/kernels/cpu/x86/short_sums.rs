@@ -16,9 +16,9 @@ use super::super::int8::{
     DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row,
 };
 use super::super::layout::{Line, SIDE, each_line};
+use super::super::microkernel::Operands;
 use super::super::multiplier::{Multiplier, Scale, Scratch};
 use super::super::paths::{InstructionSet, IntegerPath};
-use super::super::tile::Operands;
 use super::vector::Halves;
 use crate::kernels::Precision;
 

@@ -1,13 +1,13 @@
-// Attention for decoding, prefill and towers: one loop over tiles of keys, with a running softmax.
+// Attention for decoding, prefill and towers: one loop over sheets of keys, with a running softmax.
 //
 // The query heads that share a KV head are stacked as further rows, so each key is read once for
 // all of them, and a decode step has rows to fill the tensor cores with.
 
 constexpr uint32_t BLOCK_TOKENS = 32;
-constexpr uint32_t TILE = 64;  // Stacked queries in a task, and the most keys in one pass of the loop.
+constexpr uint32_t SHEET = 64;  // Stacked queries in a task, and the most keys in one pass of the loop.
 constexpr uint32_t ATTEND_THREADS = 128;
 
-// Up to TILE stacked queries of one sequence.
+// Up to SHEET stacked queries of one sequence.
 struct Task {
     uint32_t first_row;  // Where the sequence's new tokens start in the batch.
     uint32_t start;      // Of its stacked queries, the first and the end.
@@ -33,14 +33,14 @@ struct Attend {
     float scale;       // With the factor that makes the softmax's base 2.
 };
 
-// Starts to fill a tile's first `count` rows from `source(row)`. The rest becomes zero, since a
+// Starts to fill a sheet's first `count` rows from `source(row)`. The rest becomes zero, since a
 // weight of zero would not hide a stray NaN.
 template <uint32_t ROWS, uint32_t STRIDE, class Source>
-DEVICE void fetch(uint16_t (*tile)[STRIDE], const Attend& a, uint32_t count, Source source) {
+DEVICE void fetch(uint16_t (*sheet)[STRIDE], const Attend& a, uint32_t count, Source source) {
     constexpr uint32_t VECTORS = STRIDE / 8 - 1;
     for (uint32_t vector = threadIdx.x; vector < ROWS * VECTORS; vector += ATTEND_THREADS) {
         const uint32_t row = vector / VECTORS, column = vector % VECTORS * 8;
-        uint16_t* to = &tile[row][column];
+        uint16_t* to = &sheet[row][column];
         if (row >= count || column >= a.head_dim) {
             *(uint4*)to = uint4{0, 0, 0, 0};
         } else if (a.aligned) {
@@ -51,7 +51,7 @@ DEVICE void fetch(uint16_t (*tile)[STRIDE], const Attend& a, uint32_t count, Sou
     }
 }
 
-DEVICE void await_tile() {
+DEVICE void await_sheet() {
     finish_copies();
     __syncthreads();
 }
@@ -60,11 +60,11 @@ DEVICE void await_tile() {
 // holds two neighbouring columns in two rows that are 8 apart. Heads are padded to WIDTH.
 template <class T, uint32_t WIDTH>
 DEVICE void attend(const Attend& a) {
-    // Whole tiles of the widest heads would not fit a block's 48 KB of shared memory.
-    constexpr uint32_t KEYS = WIDTH > 128 ? TILE / 2 : TILE;
+    // Whole sheets of the widest heads would not fit a block's 48 KB of shared memory.
+    constexpr uint32_t KEYS = WIDTH > 128 ? SHEET / 2 : SHEET;
     // The 8 spare columns spread a matrix's rows over the banks.
-    __shared__ __align__(16) uint16_t tiles[2 * KEYS][WIDTH + 8];
-    const auto keys = tiles, values = tiles + KEYS;
+    __shared__ __align__(16) uint16_t sheets[2 * KEYS][WIDTH + 8];
+    const auto keys = sheets, values = sheets + KEYS;
     const Task task = a.tasks[blockIdx.x];
     if (task.start == task.end) return;
     const uint32_t lane = threadIdx.x % WARP, warp_row = threadIdx.x / WARP * 16;
@@ -74,10 +74,10 @@ DEVICE void attend(const Attend& a) {
     const auto head_of = [&](uint32_t stacked) { return blockIdx.y * a.group + stacked % a.group; };
     const auto seen_by = [&](uint32_t stacked) { return task.seen + (a.tables ? stacked / a.group : 0); };
     const uint32_t context = seen_by(task.end - 1);
-    const uint32_t share = ((context + TILE - 1) / TILE + gridDim.z - 1) / gridDim.z * TILE;
+    const uint32_t share = ((context + SHEET - 1) / SHEET + gridDim.z - 1) / gridDim.z * SHEET;
     const uint32_t begin = blockIdx.z * share, end = lesser(begin + share, context);
-    const auto fetch_from = [&](uint16_t(*tile)[WIDTH + 8], const uint16_t* plane, uint32_t first) {
-        fetch<KEYS>(tile, a, end - first, [&](uint32_t row) {
+    const auto fetch_from = [&](uint16_t(*sheet)[WIDTH + 8], const uint16_t* plane, uint32_t first) {
+        fetch<KEYS>(sheet, a, end - first, [&](uint32_t row) {
             const uint32_t key = first + row;
             const size_t slot = a.tables ? a.tables[task.table + key / BLOCK_TOKENS] * BLOCK_TOKENS + key % BLOCK_TOKENS
                                          : task.first_row + key;
@@ -86,18 +86,18 @@ DEVICE void attend(const Attend& a) {
     };
 
     // The queries pass through shared memory on their way to registers. Keys load beside them if both fit.
-    const auto staged = tiles + 2 * KEYS - TILE;
-    fetch<TILE>(staged, a, task.end - task.start, [&](uint32_t row) {
+    const auto staged = sheets + 2 * KEYS - SHEET;
+    fetch<SHEET>(staged, a, task.end - task.start, [&](uint32_t row) {
         return a.queries + row_of(task.start + row) * a.query_stride + head_of(task.start + row) * a.head_dim;
     });
-    if (KEYS == TILE && begin < end) fetch_from(keys, a.keys, begin);
-    await_tile();
+    if (KEYS == SHEET && begin < end) fetch_from(keys, a.keys, begin);
+    await_sheet();
     uint32_t queries[WIDTH / 16][4];
 #pragma unroll
     for (uint32_t d = 0; d < WIDTH / 16; d++) {
-        load_tiles(queries[d], &staged[warp_row + lane % 16][d * 16 + lane / 16 * 8]);
+        load_fragments(queries[d], &staged[warp_row + lane % 16][d * 16 + lane / 16 * 8]);
     }
-    if constexpr (KEYS < TILE) {
+    if constexpr (KEYS < SHEET) {
         __syncthreads();
         if (begin < end) fetch_from(keys, a.keys, begin);
     }
@@ -107,8 +107,8 @@ DEVICE void attend(const Attend& a) {
     // Finite, so that a row with no key yet subtracts to no NaN.
     float highest[2] = {-1e30f, -1e30f}, total[2] = {0.f, 0.f}, mixed[WIDTH / 8][4] = {};
     for (uint32_t first = begin; first < end; first += KEYS) {
-        // Each tile loads while the other is multiplied.
-        await_tile();
+        // Each sheet loads while the other is multiplied.
+        await_sheet();
         fetch_from(values, a.values, first);
         float scores[KEYS / 8][4] = {};
         if (has_queries) {
@@ -117,13 +117,13 @@ DEVICE void attend(const Attend& a) {
 #pragma unroll
                 for (uint32_t k = 0; k < KEYS / 16; k++) {
                     uint32_t right[4];
-                    load_tiles(right, &keys[k * 16 + lane / 16 * 8 + lane % 8][d * 16 + lane / 8 % 2 * 8]);
+                    load_fragments(right, &keys[k * 16 + lane / 16 * 8 + lane % 8][d * 16 + lane / 8 % 2 * 8]);
                     T::multiply(scores[2 * k], queries[d], right[0], right[1]);
                     T::multiply(scores[2 * k + 1], queries[d], right[2], right[3]);
                 }
             }
         }
-        await_tile();
+        await_sheet();
         if (first + KEYS < end) fetch_from(keys, a.keys, first + KEYS);
         if (!has_queries) continue;
 
@@ -155,7 +155,7 @@ DEVICE void attend(const Attend& a) {
 #pragma unroll
             for (uint32_t d = 0; d < WIDTH / 16; d++) {
                 uint32_t right[4];
-                load_tiles_transposed(right, &values[k * 16 + lane % 16][d * 16 + lane / 16 * 8]);
+                load_fragments_transposed(right, &values[k * 16 + lane % 16][d * 16 + lane / 16 * 8]);
                 T::multiply(mixed[2 * d], weights[k], right[0], right[1]);
                 T::multiply(mixed[2 * d + 1], weights[k], right[2], right[3]);
             }

@@ -180,7 +180,7 @@ void finish_copies() {
 }
 
 // Lanes 8i to 8i + 7 name the rows of matrix i. A lane gets two neighbours of row `lane / 4`.
-void load_matrices(uint32_t (&tiles)[4], const uint16_t* row, bool transposed) {
+void load_matrices(uint32_t (&fragments)[4], const uint16_t* row, bool transposed) {
     struct Row {
         uint16_t at[8];
     } own;
@@ -190,12 +190,12 @@ void load_matrices(uint32_t (&tiles)[4], const uint16_t* row, bool transposed) {
     const uint32_t r = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
     for (uint32_t i = 0; i < 4; i++, rows += 8) {
         const auto at = [&](uint32_t column) -> uint32_t { return transposed ? rows[column].at[r] : rows[r].at[column]; };
-        tiles[i] = at(c) | at(c + 1) << 16;
+        fragments[i] = at(c) | at(c + 1) << 16;
     }
 }
 
-void load_tiles(uint32_t (&tiles)[4], const uint16_t* row) { load_matrices(tiles, row, false); }
-void load_tiles_transposed(uint32_t (&tiles)[4], const uint16_t* row) { load_matrices(tiles, row, true); }
+void load_fragments(uint32_t (&fragments)[4], const uint16_t* row) { load_matrices(fragments, row, false); }
+void load_fragments_transposed(uint32_t (&fragments)[4], const uint16_t* row) { load_matrices(fragments, row, true); }
 
 // `mma.m16n8k16`. Lane 4g + t holds columns 2t and 2t + 1 of the left's rows g and g + 8, then the
 // same 8 columns on; and of the right's column g, rows 2t and 2t + 1, then the same 8 rows on.

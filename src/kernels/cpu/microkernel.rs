@@ -1,4 +1,4 @@
-//! The register tile: the one loop that multiplies, for every instruction set and number type.
+//! The microkernel: the one loop that multiplies, for every instruction set and number type.
 
 use std::marker::PhantomData;
 
@@ -79,7 +79,7 @@ impl<V: Vector, L: Element, R: Element> Operands<V> for Floats<L, R> {
 
 /// `sums = left · right`, for `ROWS` rows, holding `ROWS × WIDTH` registers of sums at a time.
 ///
-/// Each sum is added up in the same order whatever the tile's size, so a row's result does not
+/// Each sum is added up in the same order whatever the microkernel's size, so a row's result does not
 /// depend on the rows that share its batch.
 ///
 /// # Safety
@@ -97,26 +97,26 @@ pub unsafe fn multiply<'a, V: Vector, O: Operands<V>, const ROWS: usize, const W
         // SAFETY: the caller has the instructions. A line holds `WIDTH` aligned registers from
         // `first` on.
         unsafe {
-            let mut tile = [[V::splat(0.0); WIDTH]; ROWS];
+            let mut held = [[V::splat(0.0); WIDTH]; ROWS];
             if O::DRAINS {
                 for row in 0..ROWS {
-                    *registers(&mut sums[row], first) = tile[row];
+                    *registers(&mut sums[row], first) = held[row];
                 }
             }
             for (lines, piece) in left.as_chunks::<ROWS>().0.iter().zip(right.clone()) {
                 if O::DRAINS {
                     for row in 0..ROWS {
-                        tile[row] = [O::start(&lines[row]); WIDTH];
+                        held[row] = [O::start(&lines[row]); WIDTH];
                     }
                 }
-                add_piece::<V, O, ROWS, WIDTH>(&mut tile, lines, piece, first);
+                add_piece::<V, O, ROWS, WIDTH>(&mut held, lines, piece, first);
                 if O::DRAINS {
                     for row in 0..ROWS {
                         let totals = registers::<V, WIDTH>(&mut sums[row], first);
                         for column in 0..WIDTH {
                             // Volatile, or the compiler would try to keep the totals in registers.
                             let total = &raw mut totals[column];
-                            let sum = tile[row][column];
+                            let sum = held[row][column];
                             total.write_volatile(O::drain(total.read_volatile(), sum, &lines[row]));
                         }
                     }
@@ -124,7 +124,7 @@ pub unsafe fn multiply<'a, V: Vector, O: Operands<V>, const ROWS: usize, const W
             }
             if !O::DRAINS {
                 for row in 0..ROWS {
-                    *registers(&mut sums[row], first) = tile[row];
+                    *registers(&mut sums[row], first) = held[row];
                 }
             }
         }
@@ -138,7 +138,7 @@ pub unsafe fn multiply<'a, V: Vector, O: Operands<V>, const ROWS: usize, const W
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges keep the sums in registers")]
 unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: usize>(
-    tile: &mut [[V; WIDTH]; ROWS],
+    held: &mut [[V; WIDTH]; ROWS],
     lines: &[O::Left; ROWS],
     piece: &O::Right,
     first: usize,
@@ -171,7 +171,7 @@ unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: u
                     let words = std::ptr::from_ref(&lines[row]).cast::<f32>();
                     let left = V::splat(words.add(step * O::PASSES + pass).read());
                     for column in 0..WIDTH {
-                        tile[row][column] = O::dot(tile[row][column], left, right[column]);
+                        held[row][column] = O::dot(held[row][column], left, right[column]);
                     }
                 }
             }
