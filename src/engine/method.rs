@@ -9,17 +9,17 @@ use crate::model::{Hook, Notes, TowerHook};
 use crate::prompt::Prompt;
 
 pub trait Method: Send + Sync {
-    /// The answer's own lane, and then any others, which are given the same tokens. A successor
+    /// The answer's own strand, and then any others, which are given the same tokens. A successor
     /// needs no more room than they do.
-    fn lanes(&self) -> Vec<Lane>;
+    fn strands(&self) -> Vec<Strand>;
 
-    /// Takes each lane's output for one branch, and gives the logits to choose from.
-    fn combine(&self, _: &Request, mut lanes: Vec<Output>) -> Output {
-        lanes.swap_remove(0)
+    /// Takes each strand's output for one branch, and gives the logits to choose from.
+    fn combine(&self, _: &Request, mut strands: Vec<Output>) -> Output {
+        strands.swap_remove(0)
     }
 
     /// A method that only looks at the prompt hands over to another, which starts from the beginning.
-    fn successor(&self, _lanes: &[Output]) -> Result<Option<Arc<dyn Method>>> {
+    fn successor(&self, _strands: &[Output]) -> Result<Option<Arc<dyn Method>>> {
         Ok(None)
     }
 
@@ -34,7 +34,7 @@ pub trait Method: Send + Sync {
 }
 
 /// One sequence, and how it is computed.
-pub struct Lane {
+pub struct Strand {
     pub prompt: Arc<Prompt>,
     /// Whether the request's shift applies to it.
     pub is_shifted: bool,
@@ -46,7 +46,7 @@ pub struct Lane {
     pub hooks_stem: bool,
 }
 
-impl Lane {
+impl Strand {
     pub fn plain(prompt: &Arc<Prompt>) -> Self {
         Self {
             prompt: prompt.clone(),

@@ -26,7 +26,7 @@ use crate::prompt::{Prompt, ThoughtEnd, Vocabulary};
 use crate::steering::Shift;
 pub use draft::{FinishReason, Stopping, Token};
 pub use grammar::{Grammar, Grammars, Matcher, Quoting, Signatures};
-pub use method::{Lane, Method, Output};
+pub use method::{Method, Output, Strand};
 pub use sampler::Sampling;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
 pub use sequence::AnswerId;
@@ -179,11 +179,11 @@ impl Engine {
     ) -> usize {
         let branches = beams.map_or(1, |beams| beams.count);
         let Some(method) = method else { return self.limits.room(prompt, 1, branches) };
-        let lanes = method.lanes();
+        let strands = method.strands();
         let branches = branches * method.branches_per_beam();
-        lanes
+        strands
             .iter()
-            .map(|lane| self.limits.room(&lane.prompt, lanes.len(), branches))
+            .map(|strand| self.limits.room(&strand.prompt, strands.len(), branches))
             .min()
             .unwrap_or(0)
     }

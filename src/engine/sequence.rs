@@ -8,7 +8,7 @@ use super::pool::CacheKey;
 use crate::kernels::{BLOCK_TOKENS, BlockId, StateId};
 use crate::prompt::{Prompt, Tile};
 
-/// The sequences of one answer: one for each lane of its method, and most often just one. They are
+/// The sequences of one answer: one for each strand of its method, and most often just one. They are
 /// given the same tokens, and are admitted, preempted and cancelled together.
 pub struct Group<T> {
     pub id: u64,

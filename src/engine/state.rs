@@ -9,7 +9,7 @@ use tokio::sync::mpsc::Sender;
 use super::scheduler::Piece;
 use super::search::Picker;
 use super::sequence::{Group, Sequence};
-use super::{Event, Lane, Method, Next, Output, Progress, Request, most_unread};
+use super::{Event, Method, Next, Output, Progress, Request, Strand, most_unread};
 use crate::executor::{Chunk, Executor, HeldTile, ShiftedStem, TileJob, Tokens};
 use crate::kernels::{Draw, Pick};
 use crate::prompt::Vocabulary;
@@ -20,13 +20,13 @@ pub struct State {
     pub events: Sender<Event>,
     pub picker: Picker,
     /// One for each of the group's sequences.
-    pub lanes: Vec<LaneState>,
+    pub strands: Vec<StrandState>,
     /// When its first step was planned.
     pub began: Option<Instant>,
 }
 
-pub struct LaneState {
-    lane: Lane,
+pub struct StrandState {
+    strand: Strand,
     pub held_tile: Option<HeldTile>,
     /// For a search, one for each branch. A step may reach only some of them.
     outputs: Vec<Output>,
@@ -48,25 +48,25 @@ impl State {
 }
 
 /// The sequences that `method` needs for one answer, and the state of each.
-pub fn start_lanes(
+pub fn start_strands(
     request: &Request,
     method: Option<&dyn Method>,
-) -> (Vec<Sequence>, Vec<LaneState>) {
-    let lanes = method.map_or_else(|| vec![Lane::plain(&request.prompt)], Method::lanes);
-    let start = |lane: Lane| {
-        let steered = lane.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
+) -> (Vec<Sequence>, Vec<StrandState>) {
+    let strands = method.map_or_else(|| vec![Strand::plain(&request.prompt)], Method::strands);
+    let start = |strand: Strand| {
+        let steered = strand.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
         let mut sequence = Sequence {
-            is_private: lane.is_private(),
+            is_private: strand.is_private(),
             answer_id: request.answer_id,
             is_one_off: request.is_question(),
             // A hook is given whole chunks, and may not be meant to see the stem.
-            pauses_after_stem: steered || lane.decoder.is_some(),
-            ..Sequence::new(lane.prompt.clone(), steered, request.cache_salt.as_deref())
+            pauses_after_stem: steered || strand.decoder.is_some(),
+            ..Sequence::new(strand.prompt.clone(), steered, request.cache_salt.as_deref())
         };
         sequence.branches[0].tokens.extend(&request.answer_start);
-        (sequence, LaneState { lane, held_tile: None, outputs: Vec::new() })
+        (sequence, StrandState { strand, held_tile: None, outputs: Vec::new() })
     };
-    lanes.into_iter().map(start).unzip()
+    strands.into_iter().map(start).unzip()
 }
 
 /// What comes of trying to take a search a step further.
@@ -78,8 +78,8 @@ pub enum Searched {
 }
 
 impl Group<State> {
-    pub fn shifted_stem(&self, lane: usize) -> ShiftedStem<'_> {
-        let sequence = &self.sequences[lane];
+    pub fn shifted_stem(&self, strand: usize) -> ShiftedStem<'_> {
+        let sequence = &self.sequences[strand];
         ShiftedStem {
             shift: self.state.request.shift.as_ref().expect("only these are marked steered"),
             prompt: &sequence.prompt,
@@ -88,8 +88,8 @@ impl Group<State> {
     }
 
     pub fn chunk(&self, piece: &Piece) -> Chunk<'_> {
-        let sequence = &self.sequences[piece.of.lane];
-        let LaneState { lane, held_tile, .. } = &self.state.lanes[piece.of.lane];
+        let sequence = &self.sequences[piece.of.strand];
+        let StrandState { strand, held_tile, .. } = &self.state.strands[piece.of.strand];
         let branch = &sequence.branches[piece.branch];
         Chunk {
             prompt: &sequence.prompt,
@@ -102,17 +102,17 @@ impl Group<State> {
                 false => Tokens::Known(&branch.tokens[piece.tokens.clone()]),
             },
             wants_logits: piece.samples,
-            hook: lane.decoder.as_ref().filter(|_| sequence.sealed || lane.hooks_stem),
-            tower_hooks: &lane.tower,
+            hook: strand.decoder.as_ref().filter(|_| sequence.sealed || strand.hooks_stem),
+            tower_hooks: &strand.tower,
             cache_salt: self.state.cache_salt(),
             held_tile: held_tile.as_ref(),
         }
     }
 
-    /// For the tile that the lane's next token is in.
-    pub fn tile_job(&self, lane: usize, executor: &mut Executor) -> TileJob {
-        let sequence = &self.sequences[lane];
-        let hooks = &self.state.lanes[lane].lane.tower;
+    /// For the tile that the strand's next token is in.
+    pub fn tile_job(&self, strand: usize, executor: &mut Executor) -> TileJob {
+        let sequence = &self.sequences[strand];
+        let hooks = &self.state.strands[strand].strand.tower;
         let position = sequence.trunk().computed;
         executor.tile_job(sequence.prompt.clone(), position, hooks, self.state.cache_salt())
     }
@@ -140,33 +140,33 @@ impl Group<State> {
     }
 
     pub fn set_output(&mut self, piece: &Piece, output: Output) {
-        let outputs = &mut self.state.lanes[piece.of.lane].outputs;
-        outputs.resize(self.sequences[piece.of.lane].branches.len(), Output::default());
+        let outputs = &mut self.state.strands[piece.of.strand].outputs;
+        outputs.resize(self.sequences[piece.of.strand].branches.len(), Output::default());
         outputs[piece.branch] = output;
     }
 
-    /// A search goes on once all its branches in all its lanes have their outputs.
+    /// A search goes on once all its branches in all its strands have their outputs.
     pub fn search(&mut self, vocabulary: &Vocabulary) -> Result<Searched> {
-        let State { request, picker: Picker::Searches(search, method), lanes, .. } =
+        let State { request, picker: Picker::Searches(search, method), strands, .. } =
             &mut self.state
         else {
             return Ok(Searched::NotReady);
         };
-        let has_outputs = lanes.iter().all(|lane| !lane.outputs.is_empty());
+        let has_outputs = strands.iter().all(|strand| !strand.outputs.is_empty());
         if !has_outputs || !self.sequences.iter().all(Sequence::is_caught_up) {
             return Ok(Searched::NotReady);
         }
-        let by_branch = take_outputs_by_branch(lanes);
+        let by_branch = take_outputs_by_branch(strands);
         let outputs = match method {
             None => by_branch.into_iter().flatten().collect(),
             Some(method) => {
                 if let Some(successor) = method.successor(&by_branch[0])? {
-                    let (sequences, new_lanes) = start_lanes(request, Some(&*successor));
-                    *lanes = new_lanes;
+                    let (sequences, new_strands) = start_strands(request, Some(&*successor));
+                    *strands = new_strands;
                     *method = successor;
                     return Ok(Searched::Restarted(sequences));
                 }
-                by_branch.into_iter().map(|lanes| method.combine(request, lanes)).collect()
+                by_branch.into_iter().map(|strands| method.combine(request, strands)).collect()
             }
         };
         let progress = search.step(request, vocabulary, outputs);
@@ -193,10 +193,10 @@ impl Group<State> {
     }
 }
 
-fn take_outputs_by_branch(lanes: &mut [LaneState]) -> Vec<Vec<Output>> {
-    let mut by_branch = vec![Vec::new(); lanes[0].outputs.len()];
-    for lane in lanes {
-        for (all, own) in by_branch.iter_mut().zip(lane.outputs.drain(..)) {
+fn take_outputs_by_branch(strands: &mut [StrandState]) -> Vec<Vec<Output>> {
+    let mut by_branch = vec![Vec::new(); strands[0].outputs.len()];
+    for strand in strands {
+        for (all, own) in by_branch.iter_mut().zip(strand.outputs.drain(..)) {
             all.push(own);
         }
     }

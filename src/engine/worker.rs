@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::scheduler::{Piece, Plan, Scheduler};
 use super::search::{self, Picker};
-use super::state::{Searched, State, start_lanes};
+use super::state::{Searched, State, start_strands};
 use super::{Load, Next, Output, Submission};
 use crate::executor::{Executor, Step};
 use crate::model::Notes;
@@ -65,11 +65,11 @@ impl Worker {
     /// Encodes the tile that a sequence awaits, if there is one. The others go on meanwhile.
     pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<()> {
         let Some(index) = self.scheduler.begin_tile() else { return Ok(()) };
-        let job = self.scheduler.running[index.group].tile_job(index.lane, &mut self.executor);
+        let job = self.scheduler.running[index.group].tile_job(index.strand, &mut self.executor);
         let worker = &mut *self;
         let held = job.run(move || worker.accept_and_step(queue).map(drop))?;
         if let Some(index) = self.scheduler.finish_tile() {
-            self.scheduler.running[index.group].state.lanes[index.lane].held_tile = Some(held);
+            self.scheduler.running[index.group].state.strands[index.strand].held_tile = Some(held);
         }
         Ok(())
     }
@@ -83,14 +83,14 @@ impl Worker {
         };
         let goes_first = request.is_follow_up;
         let choices = search::start(request.clone()).map(move |picker| {
-            let (sequences, lanes) = start_lanes(&request, request.method.as_deref());
+            let (sequences, strands) = start_strands(&request, request.method.as_deref());
             (
                 sequences,
                 State {
                     request: request.clone(),
                     events: events.clone(),
                     picker,
-                    lanes,
+                    strands,
                     began: None,
                 },
             )
@@ -142,7 +142,7 @@ impl Worker {
             shifts: plan
                 .shifts
                 .iter()
-                .map(|own| groups[own.group].shifted_stem(own.lane))
+                .map(|own| groups[own.group].shifted_stem(own.strand))
                 .collect(),
             chunks: plan.pieces.iter().map(|piece| groups[piece.of.group].chunk(piece)).collect(),
         })?;
@@ -150,7 +150,7 @@ impl Worker {
         let mut ready = Vec::new();
         for (piece, outcome) in plan.pieces.iter().zip(outcomes) {
             let state = &mut self.scheduler.running[piece.of.group].state;
-            state.lanes[piece.of.lane].held_tile = outcome.held_tile;
+            state.strands[piece.of.strand].held_tile = outcome.held_tile;
             ready.extend(outcome.row.map(|row| Ready { piece, row, notes: outcome.notes }));
         }
         Ok(ready)

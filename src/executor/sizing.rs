@@ -27,7 +27,7 @@ pub struct Limits {
     pub blocks: usize,
     /// `None` for a model with no recurrent layers.
     pub states: Option<usize>,
-    /// Sequences that run at once. A method's further lanes are not counted.
+    /// Sequences that run at once. A method's further strands are not counted.
     pub sequences: usize,
     pub step_tokens: usize,
     /// Tiles encoded in one step, so that a new photo does not freeze other streams.

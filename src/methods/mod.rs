@@ -134,11 +134,11 @@ fn layer_range(layers: Layers, [first, last]: [usize; 2], count: usize) -> Range
 }
 
 /// `own + weight · (own − other)`, among the tokens that are at least `beta` times as likely as the
-/// best. `own` is the first lane, and `other` the second, if there is one.
-fn contrast(request: &Request, mut lanes: Vec<Output>, weight: f32, beta: f32) -> Output {
-    let mut output = lanes.remove(0);
+/// best. `own` is the first strand, and `other` the second, if there is one.
+fn contrast(request: &Request, mut strands: Vec<Output>, weight: f32, beta: f32) -> Output {
+    let mut output = strands.remove(0);
     let own = &mut output.logits;
-    let other = lanes.first().map(|lane| &lane.logits);
+    let other = strands.first().map(|strand| &strand.logits);
     // These may forbid all that are left, and the best of the rest must then serve.
     let is_constrained = request.grammar.is_some()
         || request.thought_end.is_some()

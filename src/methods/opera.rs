@@ -11,7 +11,7 @@ use half::f16;
 use serde::{Deserialize, Serialize};
 
 use super::{Question, within};
-use crate::engine::{BeamSearch, Lane, Method, Next, Output, Progress, Request, Search};
+use crate::engine::{BeamSearch, Method, Next, Output, Progress, Request, Search, Strand};
 use crate::kernels::{OpenAttention, likeliest, moved};
 use crate::model::{Hook, Notes};
 use crate::prompt::{Prompt, Vocabulary};
@@ -62,11 +62,11 @@ struct Watching {
 }
 
 impl Method for Watching {
-    fn lanes(&self) -> Vec<Lane> {
+    fn strands(&self) -> Vec<Strand> {
         vec![if self.settings.penalty > 0.0 {
-            Lane::hooked(&self.prompt, self.clone())
+            Strand::hooked(&self.prompt, self.clone())
         } else {
-            Lane::plain(&self.prompt)
+            Strand::plain(&self.prompt)
         }]
     }
 

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{Layers, Question, check_layers, contrast, layer_range, within};
-use crate::engine::{Lane, Method, Output, Request};
+use crate::engine::{Method, Output, Request, Strand};
 use crate::kernels::OpenAttention;
 use crate::model::{Hook, Notes};
 use crate::prompt::{Prompt, PromptError};
@@ -60,15 +60,15 @@ struct Attending {
 }
 
 impl Method for Attending {
-    fn lanes(&self) -> Vec<Lane> {
+    fn strands(&self) -> Vec<Strand> {
         let blind =
-            self.blind.iter().map(|prompt| Lane { is_shifted: false, ..Lane::plain(prompt) });
-        [Lane::hooked(&self.boost.prompt, self.boost.clone())].into_iter().chain(blind).collect()
+            self.blind.iter().map(|prompt| Strand { is_shifted: false, ..Strand::plain(prompt) });
+        [Strand::hooked(&self.boost.prompt, self.boost.clone())].into_iter().chain(blind).collect()
     }
 
     /// Logits serve for log-probabilities, since they differ by a constant.
-    fn combine(&self, request: &Request, lanes: Vec<Output>) -> Output {
-        contrast(request, lanes, self.settings.gamma - 1.0, self.settings.beta)
+    fn combine(&self, request: &Request, strands: Vec<Output>) -> Output {
+        contrast(request, strands, self.settings.gamma - 1.0, self.settings.beta)
     }
 }
 

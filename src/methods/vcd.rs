@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{Question, contrast, within};
-use crate::engine::{Lane, Method, Output, Request};
+use crate::engine::{Method, Output, Request, Strand};
 use crate::model::TowerHook;
 use crate::prompt::Prompt;
 
@@ -44,21 +44,21 @@ struct Contrast {
 }
 
 impl Method for Contrast {
-    fn lanes(&self) -> Vec<Lane> {
+    fn strands(&self) -> Vec<Strand> {
         let signal = signal_share(self.settings.noise_step);
         let noise = |tile: usize| Arc::new(Noise { signal, seed: splitmix(self.seed, tile) }) as _;
-        let noised = Lane {
+        let noised = Strand {
             tower: (0..self.prompt.tiles.len()).map(noise).collect(),
-            ..Lane::plain(&self.prompt)
+            ..Strand::plain(&self.prompt)
         };
-        [Lane::plain(&self.prompt)]
+        [Strand::plain(&self.prompt)]
             .into_iter()
             .chain((self.settings.alpha > 0.0).then_some(noised))
             .collect()
     }
 
-    fn combine(&self, request: &Request, lanes: Vec<Output>) -> Output {
-        contrast(request, lanes, self.settings.alpha, self.settings.beta)
+    fn combine(&self, request: &Request, strands: Vec<Output>) -> Output {
+        contrast(request, strands, self.settings.alpha, self.settings.beta)
     }
 }
 

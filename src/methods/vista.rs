@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{Layers, Question, check_layers, layer_range, within};
-use crate::engine::{Lane, Method, Output};
+use crate::engine::{Method, Output, Strand};
 use crate::kernels::Push;
 use crate::model::{HiddenStates, Hook, LayerOutput, Notes};
 use crate::prompt::{Prompt, PromptError};
@@ -56,15 +56,15 @@ struct Probe {
 }
 
 impl Method for Probe {
-    fn lanes(&self) -> Vec<Lane> {
+    fn strands(&self) -> Vec<Strand> {
         [&self.steering.prompt, &self.blind]
-            .map(|prompt| Lane { is_shifted: false, ..Lane::hooked(prompt, HiddenStates) })
+            .map(|prompt| Strand { is_shifted: false, ..Strand::hooked(prompt, HiddenStates) })
             .into()
     }
 
-    fn successor(&self, lanes: &[Output]) -> Result<Option<Arc<dyn Method>>> {
+    fn successor(&self, strands: &[Output]) -> Result<Option<Arc<dyn Method>>> {
         let directions =
-            lanes[0].notes.iter().zip(&lanes[1].notes).map(|(with, without)| with - without);
+            strands[0].notes.iter().zip(&strands[1].notes).map(|(with, without)| with - without);
         Ok(Some(Arc::new(Steering {
             directions: directions.collect::<Result<_>>()?,
             ..self.steering.clone()
@@ -82,10 +82,10 @@ struct Steering {
 }
 
 impl Method for Steering {
-    fn lanes(&self) -> Vec<Lane> {
-        vec![Lane {
+    fn strands(&self) -> Vec<Strand> {
+        vec![Strand {
             hooks_stem: self.settings.lambda != 0.0,
-            ..Lane::hooked(&self.prompt, self.clone())
+            ..Strand::hooked(&self.prompt, self.clone())
         }]
     }
 }

@@ -114,7 +114,7 @@ fn they_stream_sample_search_and_keep_to_a_schema() {
 }
 
 #[test]
-fn the_lanes_of_an_answer_are_counted_and_cancelled_as_one() {
+fn the_strands_of_an_answer_are_counted_and_cancelled_as_one() {
     let server = Server::tiny("--max-sequences 1");
     let client = server.begin(&with(
         &cases()["vcd"].request(),

@@ -28,12 +28,12 @@ use sharing::Waiting;
 impl Limits {
     /// The longest answer that fits an otherwise empty cache. After a preemption, branches share
     /// nothing but the stem's full blocks.
-    pub fn room(&self, prompt: &Prompt, lanes: usize, branches: usize) -> usize {
-        if self.states.is_some_and(|states| states < lanes * branches) {
+    pub fn room(&self, prompt: &Prompt, strands: usize, branches: usize) -> usize {
+        if self.states.is_some_and(|states| states < strands * branches) {
             return 0;
         }
         let shared = prompt.stem_len() / BLOCK_TOKENS;
-        let blocks = shared + (self.blocks / lanes).saturating_sub(shared) / branches;
+        let blocks = shared + (self.blocks / strands).saturating_sub(shared) / branches;
         (blocks * BLOCK_TOKENS).saturating_sub(prompt.tokens.len())
     }
 }
@@ -62,7 +62,7 @@ impl Plan {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SequenceIndex {
     pub group: usize,
-    pub lane: usize,
+    pub strand: usize,
 }
 
 /// Some tokens of one branch.
@@ -185,17 +185,17 @@ impl<T: 'static> Scheduler<T> {
         let mut next = SequenceIndex::default();
         while budget.tokens > 0 && self.running.get(next.group).is_some_and(|own| !own.is_stalled) {
             match self.advance(next, &mut budget, &mut plan, is_encoded) {
-                Ok(()) if next.lane + 1 < self.running[next.group].sequences.len() => {
-                    next.lane += 1
+                Ok(()) if next.strand + 1 < self.running[next.group].sequences.len() => {
+                    next.strand += 1
                 }
-                Ok(()) => next = SequenceIndex { group: next.group + 1, lane: 0 },
+                Ok(()) => next = SequenceIndex { group: next.group + 1, strand: 0 },
                 Err(NoRoom) => {
                     let loser = self.first_to_give_way().expect("one of them found no room");
                     self.preempt(loser);
                     plan.forget(loser);
                     match loser.cmp(&next.group) {
                         Ordering::Less => next.group -= 1,
-                        Ordering::Equal => next.lane = 0,
+                        Ordering::Equal => next.strand = 0,
                         Ordering::Greater => {}
                     }
                 }
@@ -207,7 +207,7 @@ impl<T: 'static> Scheduler<T> {
     /// Records that `plan` has been computed, and publishes the blocks that it completed.
     pub fn complete(&mut self, plan: &Plan) {
         for Piece { of, branch, tokens, .. } in &plan.pieces {
-            let sequence = &mut self.running[of.group].sequences[of.lane];
+            let sequence = &mut self.running[of.group].sequences[of.strand];
             sequence.branches[*branch].computed = tokens.end;
             publish(&mut self.pools.blocks, sequence, tokens);
             self.pools.states.iter_mut().for_each(|pool| states::publish(pool, sequence));
@@ -239,15 +239,15 @@ impl<T: 'static> Scheduler<T> {
     fn unstalled_sequences(&self) -> impl Iterator<Item = (SequenceIndex, &Sequence)> {
         let groups = self.running.iter().enumerate().filter(|(_, own)| !own.is_stalled);
         groups.flat_map(|(group, own)| {
-            let lanes = own.sequences.iter().enumerate();
-            lanes.map(move |(lane, sequence)| (SequenceIndex { group, lane }, sequence))
+            let strands = own.sequences.iter().enumerate();
+            strands.map(move |(strand, sequence)| (SequenceIndex { group, strand }, sequence))
         })
     }
 
     /// By waiting for what another is about to publish, requests that start alike prefill their
     /// common part once.
     fn should_wait(&self, index: SequenceIndex) -> bool {
-        let sequence = &self.running[index.group].sequences[index.lane];
+        let sequence = &self.running[index.group].sequences[index.strand];
         match self.pools.states {
             _ if !sequence.can_take_from_cache() => false,
             Some(_) => self.is_snapshot_coming(index),
@@ -258,7 +258,7 @@ impl<T: 'static> Scheduler<T> {
     /// Whether another sequence has begun the block that this one would compute next, or will
     /// earlier in this step.
     fn is_next_block_coming(&self, index: SequenceIndex) -> bool {
-        let key = self.running[index.group].sequences[index.lane].next_key();
+        let key = self.running[index.group].sequences[index.strand].next_key();
         self.unstalled_sequences().any(|(other_index, other)| {
             let has_begun = !other.trunk().computed.is_multiple_of(BLOCK_TOKENS);
             other.next_key() == key && (other_index < index || has_begun)
@@ -274,7 +274,7 @@ impl<T: 'static> Scheduler<T> {
         is_encoded: IsEncoded<T>,
     ) -> Result<(), NoRoom> {
         let group = &mut self.running[index.group];
-        let sequence = &mut group.sequences[index.lane];
+        let sequence = &mut group.sequences[index.strand];
         let cached_tokens = take_cached_blocks(&mut self.pools, sequence);
         if group.preemptions == 0 {
             sequence.cached_tokens += cached_tokens;
@@ -284,7 +284,7 @@ impl<T: 'static> Scheduler<T> {
             return Ok(());
         }
         let Group { sequences, state, .. } = &mut self.running[index.group];
-        let sequence = &mut sequences[index.lane];
+        let sequence = &mut sequences[index.strand];
         // A private sequence may have a hook in its tower, and then bypasses the image cache.
         let is_private = sequence.is_private;
         let is_new = |tile: &Tile| is_private || !is_encoded(state, tile);

@@ -95,7 +95,7 @@ pub fn make_room(pool: &mut CachePool, branch: &mut Branch, plan: &mut Plan) -> 
 impl<T: 'static> Scheduler<T> {
     /// Whether a sequence that is ahead of this one is on its way to a snapshot that both can use.
     pub(super) fn is_snapshot_coming(&self, index: SequenceIndex) -> bool {
-        let sequence = &self.running[index.group].sequences[index.lane];
+        let sequence = &self.running[index.group].sequences[index.strand];
         let computed = sequence.trunk().computed;
         let makes_one = |other: &Sequence| {
             other

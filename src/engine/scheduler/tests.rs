@@ -49,8 +49,8 @@ struct Job {
     answer_start: (usize, u32),
     answer_id: Option<AnswerId>,
     branches: usize,
-    /// It is another lane of the job before it, with a prompt of its own.
-    is_further_lane: bool,
+    /// It is another strand of the job before it, with a prompt of its own.
+    is_further_strand: bool,
     /// Its values differ from everyone else's.
     is_private: bool,
     /// Halfway, it goes back to these many tokens of its answers, once.
@@ -79,7 +79,7 @@ impl Job {
             answer_start: (0, 0),
             answer_id: None,
             branches: 1,
-            is_further_lane: false,
+            is_further_strand: false,
             is_private: false,
             rewinds_to: None,
             arrives,
@@ -171,7 +171,7 @@ struct Outcome {
 
 struct Simulation<'a> {
     jobs: &'a [Job],
-    /// A group's state is the index of its first lane's job.
+    /// A group's state is the index of its first strand's job.
     scheduler: Scheduler<usize>,
     cache: Vec<u64>,
     states: Vec<u64>,
@@ -194,8 +194,8 @@ impl Simulation<'_> {
 
     fn execute(&mut self, plan: &Plan) {
         let running = &self.scheduler.running;
-        let find = |SequenceIndex { group, lane }| {
-            (&running[group].sequences[lane], running[group].state + lane)
+        let find = |SequenceIndex { group, strand }| {
+            (&running[group].sequences[strand], running[group].state + strand)
         };
         for &(from, to) in &plan.copies {
             let from = from as usize * BLOCK_TOKENS;
@@ -261,12 +261,12 @@ impl Simulation<'_> {
         } else if let Some(steps) = self.tower_steps {
             self.tower_steps = Some(steps - 1).filter(|&left| left > 0);
             if self.tower_steps.is_none()
-                && let Some(SequenceIndex { group, lane }) = self.scheduler.finish_tile()
+                && let Some(SequenceIndex { group, strand }) = self.scheduler.finish_tile()
             {
                 let Group { sequences, state, .. } = &self.scheduler.running[group];
-                let next = sequences[lane].trunk().computed;
-                let tile = sequences[lane].prompt.tiles_in(&(next..next + 1)).next().unwrap();
-                self.held_tiles.insert(state + lane, tile.positions.start);
+                let next = sequences[strand].trunk().computed;
+                let tile = sequences[strand].prompt.tiles_in(&(next..next + 1)).next().unwrap();
+                self.held_tiles.insert(state + strand, tile.positions.start);
             }
         }
     }
@@ -275,16 +275,16 @@ impl Simulation<'_> {
         self.run_tower();
         let jobs = self.jobs;
         let mut index = 0;
-        for lanes in jobs.chunk_by(|_, next| next.is_further_lane) {
-            if lanes[0].arrives == now {
-                let group = (lanes.iter().map(Job::sequence).collect(), index);
+        for strands in jobs.chunk_by(|_, next| next.is_further_strand) {
+            if strands[0].arrives == now {
+                let group = (strands.iter().map(Job::sequence).collect(), index);
                 self.scheduler.add(
-                    lanes[0].client.unwrap_or(index),
+                    strands[0].client.unwrap_or(index),
                     false,
                     Box::new([group].into_iter()),
                 );
             }
-            index += lanes.len();
+            index += strands.len();
         }
         let has_left = |job: &Job| job.leaves.is_some_and(|wait| job.arrives + wait <= now);
         self.scheduler
@@ -366,7 +366,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
     for (index, job) in jobs.iter().enumerate() {
         assert!(
             simulation.outcome.answered.contains_key(&index)
-                || job.is_further_lane
+                || job.is_further_strand
                 || job.leaves.is_some(),
             "job {index} was never answered"
         );
@@ -379,7 +379,7 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     let part = (prop::sample::select(vec![1, 20, 32, 44]), 0..2u8, any::<bool>());
     let prompts = prop::collection::vec(prop::collection::vec(part, 1..5), 1..4);
     let seldom = || prop::bool::weighted(0.15);
-    let lane = (any::<prop::sample::Index>(), prop::option::of(0..3u8), seldom(), seldom());
+    let strand = (any::<prop::sample::Index>(), prop::option::of(0..3u8), seldom(), seldom());
     let life = (
         1..80usize,
         prop::sample::select(vec![1, 1, 2, 4]),
@@ -390,21 +390,21 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
         prop::option::weighted(0.6, 100..102usize),
         prop::option::weighted(0.15, 0..60usize),
     );
-    (prompts, prop::collection::vec((lane, life), 1..12)).prop_map(|(prompts, drawn)| {
+    (prompts, prop::collection::vec((strand, life), 1..12)).prop_map(|(prompts, drawn)| {
         let mut jobs = Vec::<Job>::new();
-        for ((prompt, strength, is_private, is_further_lane), life) in drawn {
+        for ((prompt, strength, is_private, is_further_strand), life) in drawn {
             let parts = prompt.get(&prompts).clone();
             let (answer_len, branches, rewinds_to, arrives, leaves, salted, client, stalls) = life;
             jobs.push(
-                match jobs.last().filter(|owner| is_further_lane && !owner.is_further_lane) {
+                match jobs.last().filter(|owner| is_further_strand && !owner.is_further_strand) {
                     Some(owner) => {
-                        Job { parts, strength, is_private, is_further_lane, ..owner.clone() }
+                        Job { parts, strength, is_private, is_further_strand, ..owner.clone() }
                     }
                     None => Job {
                         parts,
                         strength,
                         is_private,
-                        is_further_lane: false,
+                        is_further_strand: false,
                         salted,
                         answer_len,
                         answer_start: (0, 0),
@@ -451,13 +451,13 @@ proptest! {
         step_tokens in 1..100usize,
         step_tiles in 1..3usize,
     ) {
-        let groups = jobs.chunk_by(|_, next| next.is_further_lane);
-        let widest = groups.map(|lanes| lanes.len() * lanes[0].branches).max().unwrap();
+        let groups = jobs.chunk_by(|_, next| next.is_further_strand);
+        let widest = groups.map(|strands| strands.len() * strands[0].branches).max().unwrap();
         let states = spare_states.map(|spare| widest + spare);
         let limits = |blocks| Limits { blocks, states, sequences, step_tokens, step_tiles, image_bytes: 0 };
         let fits = |&blocks: &usize| {
-            jobs.chunk_by(|_, next| next.is_further_lane).all(|lanes| {
-                lanes.iter().all(|job| limits(blocks).room(&job.prompt(), lanes.len(), job.branches) >= job.answer_len)
+            jobs.chunk_by(|_, next| next.is_further_strand).all(|strands| {
+                strands.iter().all(|job| limits(blocks).room(&job.prompt(), strands.len(), job.branches) >= job.answer_len)
             })
         };
         simulate(&jobs, limits((1..).find(fits).unwrap() + spare_blocks));

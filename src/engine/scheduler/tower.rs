@@ -20,15 +20,15 @@ impl<T: 'static> Scheduler<T> {
     pub fn finish_tile(&mut self) -> Option<SequenceIndex> {
         self.is_tower_busy = false;
         let index = self.awaiting_tile()?;
-        self.running[index.group].sequences[index.lane].encoding = TileEncoding::Held;
+        self.running[index.group].sequences[index.strand].encoding = TileEncoding::Held;
         Some(index)
     }
 
     fn awaiting_tile(&self) -> Option<SequenceIndex> {
         let awaits = |sequence: &Sequence| sequence.encoding == TileEncoding::Awaited;
         self.running.iter().enumerate().find_map(|(group, own)| {
-            let lane = own.sequences.iter().position(awaits)?;
-            Some(SequenceIndex { group, lane })
+            let strand = own.sequences.iter().position(awaits)?;
+            Some(SequenceIndex { group, strand })
         })
     }
 }

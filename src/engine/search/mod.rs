@@ -40,7 +40,7 @@ pub struct Progress {
 pub enum Picker {
     /// A draw gives each token, so its logits stay on the device.
     Draws(Box<Sampled>),
-    /// The host reads the logits of every lane and branch.
+    /// The host reads the logits of every strand and branch.
     Searches(Box<dyn Search>, Option<Arc<dyn Method>>),
     Over,
 }

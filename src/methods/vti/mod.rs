@@ -10,7 +10,7 @@ use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{Question, within};
-use crate::engine::{Lane, Method};
+use crate::engine::{Method, Strand};
 use crate::kernels::Push;
 use crate::model::{Hook, LayerOutput, Notes, TowerHook};
 use crate::prompt::Prompt;
@@ -56,10 +56,10 @@ struct Nudging {
 }
 
 impl Method for Nudging {
-    fn lanes(&self) -> Vec<Lane> {
+    fn strands(&self) -> Vec<Strand> {
         let hook = Arc::new(self.clone());
         let Vti { image, text } = self.settings;
-        vec![Lane {
+        vec![Strand {
             tower: self
                 .prompt
                 .tiles
@@ -69,7 +69,7 @@ impl Method for Nudging {
                 .collect(),
             decoder: (text != 0.0).then_some(hook as _),
             hooks_stem: text != 0.0,
-            ..Lane::plain(&self.prompt)
+            ..Strand::plain(&self.prompt)
         }]
     }
 }
