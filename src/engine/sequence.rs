@@ -55,7 +55,7 @@ impl AnswerId {
 }
 
 /// A sequence goes through three stages. Its stem is prefilled into blocks that anyone may share.
-/// It is sealed: the blocks that the shift changes become private, and it is applied. Then its
+/// Then it leaves the stem: the blocks that the shift changes become private, and it is applied. Last, its
 /// remaining tokens are computed. Preemption sends it back to the start.
 pub struct Sequence {
     pub prompt: Arc<Prompt>,
@@ -74,7 +74,7 @@ pub struct Sequence {
     pub is_one_off: bool,
     /// Where the cached blocks that it could not use, for want of a snapshot, came to an end.
     pub unused_prefix: Option<usize>,
-    pub sealed: bool,
+    pub is_past_stem: bool,
     /// Of the tile that its next token is in.
     pub encoding: TileEncoding,
     /// Prompt tokens that came from the prefix cache, before any preemption.
@@ -129,7 +129,7 @@ impl Sequence {
             answer_id: None,
             is_one_off: false,
             unused_prefix: None,
-            sealed: false,
+            is_past_stem: false,
             encoding: TileEncoding::Absent,
             cached_tokens: 0,
             prompt,
@@ -152,7 +152,7 @@ impl Sequence {
         let computed = self.branches[branch].computed;
         // An answer stays out of the stem's steps, since their blocks are published.
         let has_answer = length > self.prompt.tokens.len();
-        let must_pause = !self.sealed && (self.pauses_after_stem || has_answer);
+        let must_pause = !self.is_past_stem && (self.pauses_after_stem || has_answer);
         if must_pause {
             return self.prompt.stem_len();
         }

@@ -102,7 +102,7 @@ impl Group<State> {
                 false => Tokens::Known(&branch.tokens[piece.tokens.clone()]),
             },
             wants_logits: piece.samples,
-            hook: strand.decoder.as_ref().filter(|_| sequence.sealed || strand.hooks_stem),
+            hook: strand.decoder.as_ref().filter(|_| sequence.is_past_stem || strand.hooks_stem),
             tower_hooks: &strand.tower,
             cache_salt: self.state.cache_salt(),
             held_tile: held_tile.as_ref(),

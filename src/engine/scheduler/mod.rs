@@ -20,8 +20,8 @@ use crate::executor::Limits;
 use crate::kernels::{BLOCK_TOKENS, BlockId, StateId};
 use crate::prompt::{Prompt, Tile};
 use paging::{
-    NoRoom, Pools, grow, make_room, publish, release, rewind, seal, share_stem, take_answer_blocks,
-    take_cached_blocks,
+    NoRoom, Pools, grow, leave_stem, make_room, publish, release, rewind, share_stem,
+    take_answer_blocks, take_cached_blocks,
 };
 use sharing::Waiting;
 
@@ -290,8 +290,8 @@ impl<T: 'static> Scheduler<T> {
         let is_new = |tile: &Tile| is_private || !is_encoded(state, tile);
         let computed = sequence.trunk().computed;
         let stem = sequence.prompt.stem_len();
-        if computed >= stem && !sequence.sealed {
-            seal(&mut self.pools.blocks, sequence, plan)?;
+        if computed >= stem && !sequence.is_past_stem {
+            leave_stem(&mut self.pools.blocks, sequence, plan)?;
         }
         let active = if computed > stem { share_stem(&mut self.pools.blocks, sequence) } else { 1 };
         if let Some(pool) = self.pools.states.as_mut().filter(|_| computed == stem) {
@@ -302,7 +302,7 @@ impl<T: 'static> Scheduler<T> {
 
         // A tile in this step would hold up the tokens that others are about to get.
         let defers_tiles = self.limits.step_tiles == 1
-            && !sequence.sealed
+            && !sequence.is_past_stem
             && plan.pieces.iter().any(|piece| piece.samples);
         if defers_tiles && budget.tiles > 0 && tower::stands_at_new_tile(sequence, &is_new) {
             sequence.encoding = TileEncoding::Awaited;

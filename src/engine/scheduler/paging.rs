@@ -17,8 +17,8 @@ pub struct Pools {
 
 /// Beyond those that it holds, for the tokens that it has.
 pub fn blocks_needed(pool: &CachePool, sequence: &Sequence) -> usize {
-    // Sealing may have to copy any block that is shared.
-    let settled = |&&id: &&BlockId| sequence.sealed || !pool.is_shared(id);
+    // Leaving the stem may have to copy any block that is shared.
+    let settled = |&&id: &&BlockId| sequence.is_past_stem || !pool.is_shared(id);
     let needed = |(index, branch): (usize, &Branch)| {
         let from_trunk = if index == 0 { 0 } else { sequence.prompt.stem_len() / BLOCK_TOKENS };
         branch.len().div_ceil(BLOCK_TOKENS)
@@ -106,7 +106,7 @@ pub fn publish(pool: &mut CachePool, sequence: &Sequence, tokens: &Range<usize>)
             pool.publish(blocks[followed - 1], key);
         }
     }
-    if sequence.sealed || sequence.is_private {
+    if sequence.is_past_stem || sequence.is_private {
         return;
     }
     // The last prompt token may lie in the stem's last block. Its key leaves that token out,
@@ -120,13 +120,17 @@ pub fn publish(pool: &mut CachePool, sequence: &Sequence, tokens: &Range<usize>)
 }
 
 /// If it runs out of room, a second call takes up where it stopped.
-pub fn seal(pool: &mut CachePool, sequence: &mut Sequence, plan: &mut Plan) -> Result<(), NoRoom> {
+pub fn leave_stem(
+    pool: &mut CachePool,
+    sequence: &mut Sequence,
+    plan: &mut Plan,
+) -> Result<(), NoRoom> {
     for index in (0..sequence.keys.len()).rev() {
         if sequence.shifts(index) {
             make_private(pool, &mut sequence.branches[0].blocks[index], plan)?;
         }
     }
-    sequence.sealed = true;
+    sequence.is_past_stem = true;
     Ok(())
 }
 

@@ -169,7 +169,7 @@ impl<T: 'static> Scheduler<T> {
         let mut group = self.running.remove(index);
         for sequence in group.sequences.iter_mut().rev() {
             release(&mut self.pools, sequence);
-            sequence.sealed = false;
+            sequence.is_past_stem = false;
             sequence.encoding = TileEncoding::Absent;
         }
         group.preemptions += 1;
