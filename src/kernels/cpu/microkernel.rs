@@ -79,7 +79,7 @@ impl<V: Vector, L: Element, R: Element> Operands<V> for Floats<L, R> {
 
 /// `sums = left · right`, for `ROWS` rows, holding `ROWS × WIDTH` registers of sums at a time.
 ///
-/// Each sum is added up in the same order whatever the microkernel's size, so a row's result does not
+/// Each sum is added up in the same order whatever `ROWS` is, so a row's result does not
 /// depend on the rows that share its batch.
 ///
 /// # Safety

@@ -1,9 +1,9 @@
 //! Tuned kernels for x86-64 and 64-bit ARM.
 //!
-//! Weights and cached keys and values share one packed layout ([`layout`]), so that a single
-//! [`microkernel`] does the arithmetic of both products and attention. A [`Path`] picks
-//! that microkernel's instructions. Everything around it is plain Rust, which the compiler vectorises
-//! inside `vectorized`. Activations stay in f32. In [`int8`], products run the same microkernel over
+//! Weights and cached keys and values share one packed [`layout`], so that a single
+//! [`microkernel`] does the arithmetic of both products and attention. A [`Path`] picks its
+//! instructions. Everything around it is plain Rust, which the compiler vectorises inside
+//! `vectorized`. Activations stay in f32. In [`int8`], products run the same microkernel over
 //! integers, and the decoder's attention is as in bf16.
 
 #[cfg(target_arch = "aarch64")]

@@ -1,7 +1,7 @@
 //! Products on a CPU that adds products of bytes straight into 32 bits.
 //!
-//! A row of activations, and an output's weights, each have one step. So the microkernel adds up the
-//! whole depth in integers.
+//! A row of activations, and an output's weights, each have one step. So the microkernel adds
+//! up the whole depth in integers.
 
 use super::super::layout::{Line, SIDE, each_line};
 use super::super::microkernel::Operands;
