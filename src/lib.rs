@@ -25,6 +25,7 @@ mod retry;
 mod service;
 mod steering;
 mod verify;
+mod wording;
 
 pub use cli::run;
 

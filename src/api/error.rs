@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::service::OutOfRange;
+use crate::wording;
 
 /// A message may quote what was sent, which can be megabytes.
 const LONGEST_TEXT: usize = 2000;
@@ -47,7 +48,8 @@ impl ApiError {
 
     /// As `invalid`, where neither `param` nor `cause` quotes the request.
     pub fn past_limit(param: &str, cause: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {cause}")).about(param)
+        let message = shorten(&format!("`{param}`: {cause}"));
+        Self::new(StatusCode::BAD_REQUEST, wording::plain(&message)).about(param)
     }
 
     pub fn out_of_time(limit: Duration) -> Self {

@@ -30,9 +30,10 @@ impl LogFormat {
 
     /// The error that ends the process.
     pub fn report(self, error: &anyhow::Error) {
+        let message = crate::wording::plain(&format!("{error:#}"));
         match self {
-            Self::Text => eprintln!("error: {error:#}"),
-            Self::Json => tracing::error!("{error:#}"),
+            Self::Text => eprintln!("error: {message}"),
+            Self::Json => tracing::error!("{message}"),
         }
     }
 }

@@ -97,7 +97,7 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 }
 
 fn parse() -> Result<Command> {
-    let matches = parser().get_matches();
+    let matches = parser().try_get_matches().unwrap_or_else(|error| exit_with(&error));
     if let Some((_, benchmark)) =
         matches.subcommand_matches("eval").and_then(ArgMatches::subcommand)
     {
@@ -110,6 +110,15 @@ fn parse() -> Result<Command> {
         **args = config::parse_with(path)?;
     }
     Ok(command)
+}
+
+/// As `clap::Error::exit`, in plainer words.
+fn exit_with(error: &clap::Error) -> ! {
+    if error.kind() != clap::error::ErrorKind::ValueValidation {
+        error.exit();
+    }
+    anstream::eprint!("{}", crate::wording::plain(&error.render().ansi().to_string()));
+    std::process::exit(error.exit_code())
 }
 
 fn dispatch(command: Command) -> Result<()> {

@@ -134,7 +134,12 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
     let overflow = "This model's maximum context length is 1024 tokens";
     for (fields, param, cause) in [
         (json!({"temperature": 2.5}), "temperature", "from 0 to 2"),
-        (json!({"temperature": "hot"}), "temperature", "invalid type"),
+        (json!({"temperature": "hot"}), "temperature", "expected a number"),
+        (json!({"n": 1.5}), "n", "number `1.5`, expected a whole number"),
+        (json!({"stream": {}}), "stream", "an object, expected true or false"),
+        (json!({"stream_options": 1}), "stream_options", "expected an object"),
+        (json!({"stop_token_ids": "1"}), "stop_token_ids", "expected a list"),
+        (json!({"pti": {"layers": 1}}), "pti.layers", "expected a list"),
         (json!({"top_p": 1e99}), "top_p", "from 0 to 1"),
         (json!({"top_k": -2}), "top_k", "not -2"),
         (json!({"n": 129}), "n", "from 1 to 128"),
