@@ -2,6 +2,8 @@
 #
 #   docker build -t pti-server:cuda .
 #   docker build -t pti-server:cpu --target cpu .
+#
+# The CPU image names no architecture, so --platform may be linux/amd64 or linux/arm64.
 
 FROM rust:1.95.0-slim-bookworm AS rust
 
