@@ -49,8 +49,8 @@ impl Worker {
                 let Ok(submission) = queue.recv() else { return Ok(()) };
                 self.accept(submission);
             }
-            let has_worked = self.accept_and_step(queue)?;
-            self.encode_between_steps(queue)?;
+            let has_stepped = self.accept_and_step(queue)?;
+            let has_worked = self.encode_between_steps(queue)? || has_stepped;
             if !has_worked && let Ok(submission) = queue.recv_timeout(STALLED_PAUSE) {
                 self.accept(submission);
             }
@@ -63,15 +63,17 @@ impl Worker {
     }
 
     /// Encodes the tile that a sequence awaits, if there is one. The others go on meanwhile.
-    pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<()> {
-        let Some(index) = self.scheduler.begin_tile() else { return Ok(()) };
+    /// Returns whether there was one.
+    pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<bool> {
+        let Some(index) = self.scheduler.begin_tile() else { return Ok(false) };
+        self.scheduler.running[index.group].state.began.get_or_insert_with(Instant::now);
         let job = self.scheduler.running[index.group].tile_job(index.strand, &mut self.executor);
         let worker = &mut *self;
         let held = job.run(move || worker.accept_and_step(queue).map(drop))?;
         if let Some(index) = self.scheduler.finish_tile() {
             self.scheduler.running[index.group].state.strands[index.strand].held_tile = Some(held);
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn accept(&mut self, (request, events): Submission) {
@@ -132,9 +134,6 @@ impl Worker {
     }
 
     fn compute<'a>(&mut self, plan: &'a Plan) -> Result<Vec<Ready<'a>>> {
-        if plan.pieces.is_empty() {
-            return Ok(Vec::new());
-        }
         let groups = &self.scheduler.running;
         let outcomes = self.executor.compute(&Step {
             copies: &plan.copies,

@@ -75,6 +75,9 @@ impl Executor {
     pub fn compute(&mut self, step: &Step) -> Result<Vec<Outcome>> {
         self.logits = None;
         self.copy_and_shift(step)?;
+        if step.chunks.is_empty() {
+            return Ok(Vec::new());
+        }
         let encodings = self.tiles.encode(&self.model, &step.chunks)?;
         let tokens = Vec::from_iter(step.chunks.iter().map(|chunk| chunk.tokens));
         let mut batch = Batch::new(self.ahead.join(&tokens, &self.model)?);

@@ -1,5 +1,6 @@
 //! Encodes one tile, with pauses in which the executor is free to run steps.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use candle_core::{Result, Tensor};
@@ -57,7 +58,8 @@ impl TileJob {
     pub fn run(self, pause: impl FnMut() -> Result<()> + Send) -> Result<HeldTile> {
         let tile = &self.prompt.tiles[self.index];
         let encode = |inner: &dyn TowerHook| {
-            let hook = Pausing { inner, pause: Mutex::new(pause) };
+            let hook =
+                Pausing { inner, pause: Mutex::new(pause), layers_done: AtomicUsize::new(0) };
             Result::Ok(self.model.encode(&[&tile.pixels], &hook)?.remove(0))
         };
         let encoded = match &self.source {
@@ -76,6 +78,7 @@ impl TileJob {
 struct Pausing<'a, F> {
     inner: &'a dyn TowerHook,
     pause: Mutex<F>,
+    layers_done: AtomicUsize,
 }
 
 impl<F: FnMut() -> Result<()> + Send> TowerHook for Pausing<'_, F> {
@@ -84,9 +87,14 @@ impl<F: FnMut() -> Result<()> + Send> TowerHook for Pausing<'_, F> {
     }
 
     fn layer(&self, layer: &LayerOutput) -> Result<Option<Tensor>> {
-        if (layer.index + 1).is_multiple_of(LAYERS_BETWEEN_PAUSES) {
+        self.inner.layer(layer)
+    }
+
+    fn pause(&self) -> Result<()> {
+        let layers_done = self.layers_done.fetch_add(1, Ordering::Relaxed) + 1;
+        if layers_done.is_multiple_of(LAYERS_BETWEEN_PAUSES) {
             self.pause.lock().expect("a panic in a pause ends the job")()?;
         }
-        self.inner.layer(layer)
+        Ok(())
     }
 }

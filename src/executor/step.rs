@@ -17,7 +17,6 @@ pub struct Step<'a> {
     pub copies: &'a [(BlockId, BlockId)],
     pub state_copies: &'a [(StateId, StateId)],
     pub shifts: Vec<ShiftedStem<'a>>,
-    /// At least one.
     pub chunks: Vec<Chunk<'a>>,
 }
 

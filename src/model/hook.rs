@@ -37,6 +37,11 @@ pub trait TowerHook: Send + Sync {
     fn layer(&self, _: &LayerOutput) -> Result<Option<Tensor>> {
         Ok(None)
     }
+
+    /// After every layer, those of a second tower too. The kernels are free for other work.
+    fn pause(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl TowerHook for () {}

@@ -186,6 +186,7 @@ impl Layer {
             output: self.mlp.forward(&normed, Some(&before_mlp))?,
             before_mlp,
         };
+        hook.pause()?;
         hook.layer(&layer)?.unwrap_or(layer.output).to_dtype(x.dtype())
     }
 

@@ -97,6 +97,8 @@ pub struct Scheduler<T> {
     admissions: u64,
     steps: u64,
     is_tower_busy: bool,
+    /// Of `steps`, those in which the tower was free to take a tile.
+    steps_with_tower: u64,
 }
 
 impl<T: 'static> Scheduler<T> {
@@ -113,6 +115,7 @@ impl<T: 'static> Scheduler<T> {
             admissions: 0,
             steps: 0,
             is_tower_busy: false,
+            steps_with_tower: 0,
         }
     }
 
@@ -177,6 +180,7 @@ impl<T: 'static> Scheduler<T> {
 
     pub fn schedule(&mut self, is_encoded: IsEncoded<T>) -> Plan {
         self.steps += 1;
+        self.steps_with_tower += u64::from(!self.is_tower_busy);
         self.admit();
         self.order_groups();
         let mut plan = Plan::default();
@@ -300,10 +304,8 @@ impl<T: 'static> Scheduler<T> {
         let before_snapshot =
             self.pools.states.as_ref().and_then(|_| sequence.tokens_before_snapshot());
 
-        // A tile in this step would hold up the tokens that others are about to get.
-        let defers_tiles = self.limits.step_tiles == 1
-            && !sequence.is_past_stem
-            && plan.pieces.iter().any(|piece| piece.samples);
+        // Where tiles go one by one they are slow, and one in a step would hold up all other tokens.
+        let defers_tiles = self.limits.step_tiles == 1;
         if defers_tiles && budget.tiles > 0 && tower::stands_at_new_tile(sequence, &is_new) {
             sequence.encoding = TileEncoding::Awaited;
             budget.tiles = 0;

@@ -190,7 +190,9 @@ impl<T: 'static> Scheduler<T> {
             }
             *sizes.entry(group.client).or_default() += group.tokens();
         }
-        let favours_small = self.steps.is_multiple_of(2);
+        // The steps that hand out the tower alternate too, however many come between them.
+        let count = if self.is_tower_busy { self.steps } else { self.steps_with_tower };
+        let favours_small = count.is_multiple_of(2);
         self.running.sort_by_cached_key(|group| {
             let is_stream = streams.get(&group.client) == Some(&group.id);
             (group.is_stalled, !is_stream, favours_small.then(|| sizes[&group.client]))

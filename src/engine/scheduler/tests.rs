@@ -248,7 +248,7 @@ impl Simulation<'_> {
         let tokens: usize = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
         let limits = self.scheduler.limits;
         assert!(tokens <= limits.step_tokens && tiles <= limits.step_tiles);
-        assert!(tiles == 0 || self.tower_steps.is_none());
+        assert!(tiles == 0 || limits.step_tiles > 1);
         assert!(running.len() <= limits.sequences);
         self.outcome.tokens_computed += tokens;
         self.outcome.tiles_encoded += tiles;
@@ -567,8 +567,33 @@ fn beside_a_stream_no_step_encodes_a_tile() {
 }
 
 #[test]
+fn large_and_small_requests_share_the_tower_however_many_steps_a_tile_takes() {
+    for steps_in_a_tile in 1..=4 {
+        let mut scheduler = Scheduler::new(Limits { blocks: 200, step_tokens: 256, ..ROOMY });
+        for (name, photo, tiles) in [("large", 0, 20), ("small", 100, 10)] {
+            let parts = Vec::from_iter((0..tiles).map(|tile| (64, photo + tile, true)));
+            scheduler.add_one(false, vec![Job::new(&parts, None, 0).sequence()], name);
+        }
+        let step = |scheduler: &mut Scheduler<_>| {
+            let plan = scheduler.schedule(&|_, _| false);
+            scheduler.complete(&plan);
+        };
+        let mut served = Vec::new();
+        while served.len() < 8 {
+            step(&mut scheduler);
+            if let Some(index) = scheduler.begin_tile() {
+                served.push(scheduler.running[index.group].state);
+                (0..steps_in_a_tile).for_each(|_| step(&mut scheduler));
+                scheduler.finish_tile();
+            }
+        }
+        assert_eq!(served.iter().filter(|&&name| name == "small").count(), 4, "{served:?}");
+    }
+}
+
+#[test]
 fn questions_about_an_encoded_photo_share_a_step() {
-    for (is_encoded, answered) in [(true, 5), (false, 1)] {
+    for (is_encoded, answered) in [(true, 5), (false, 0)] {
         let mut scheduler = Scheduler::new(Limits { step_tokens: 256, ..ROOMY });
         for question in 0..5 {
             let parts = [(5, 0, false), (20, 0, true), (9, question, false)];

@@ -63,7 +63,11 @@ impl Sam {
     /// The hook sees its patches alone, since the layers that it knows are those of the other tower.
     pub fn forward(&self, pixels: &Tensor, hook: &dyn TowerHook) -> Result<Tensor> {
         let run = |x: Tensor, blocks: &[Block]| {
-            blocks.iter().try_fold(x, |x, block| block.forward(&x, self.grid))
+            blocks.iter().try_fold(x, |x, block| {
+                let output = block.forward(&x, self.grid)?;
+                hook.pause()?;
+                Result::Ok(output)
+            })
         };
         let (first, rest) = self.blocks.split_at(self.early_block + 1);
         let early =
