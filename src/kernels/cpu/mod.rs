@@ -105,9 +105,8 @@ impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
 
     fn window_attention(&self, heads: usize, head_dim: usize) -> Result<Box<dyn WindowAttention>> {
         let pool = self.pool.clone();
-        // Rounding to int8 takes time too. It pays against f32, for heads that fill a piece.
-        let pays = P::Left::DTYPE == DType::F32 && head_dim >= int8::DEPTH;
-        if M::PRECISION == Precision::Int8 && pays {
+        // A smaller head would be padded, and gain nothing.
+        if M::HAS_STEP_FOR_EACH_PIECE && head_dim >= int8::DEPTH {
             let set = self.product_set;
             return Ok(Box::new(int8::Int8Windows::<M> { set, pool, heads, head_dim }));
         }

@@ -23,6 +23,9 @@ pub trait Multiplier: Copy + Send + Sync + 'static {
     const PRECISION: Precision;
     /// How many values of a row are packed together.
     const DEPTH: usize;
+    /// Whether it can round a softmax's weights. With one step for a whole row, a single large
+    /// weight would round the many small ones to zero.
+    const HAS_STEP_FOR_EACH_PIECE: bool = false;
     type Set: InstructionSet;
     type Inputs: AnyBitPattern + Send + Sync;
     /// The same part of the weights of [`SIDE`] outputs.

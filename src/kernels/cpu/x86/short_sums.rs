@@ -90,6 +90,7 @@ pub struct ShortSums<I>(I);
 impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
     const PRECISION: Precision = Precision::Int8;
     const DEPTH: usize = DEPTH;
+    const HAS_STEP_FOR_EACH_PIECE: bool = true;
     type Set = I;
     type Inputs = ScaledLevels;
     type Weights = Slab;
