@@ -134,7 +134,7 @@ def test_both_answers_and_a_slider_by_keyboard(page, case):
     page.get_by_label("Image value").press("End")
     expect(page.locator("#treated .applied")).to_contain_text("Steered by second: ")
     page.get_by_label("Directions or preset").select_option("unshifted")
-    expect(page.locator("#treated .applied")).to_have_text("Not steered.")
+    expect(page.locator("#treated .applied")).to_have_text("Preset unshifted. Not steered.")
     assert answer(page, "treated") == answer(page, "plain") == plain
 
 
@@ -243,6 +243,17 @@ def test_answers_that_were_cut_off_are_not_compared_and_are_asked_again(page):
     expect(page.locator("#answers mark")).to_have_count(0)
     page.unroute("**/completions")
     page.get_by_label("Image value").press("ArrowLeft")
+    assert answer(page, "plain") != answer(page, "treated")
+    expect(page.locator("#answers .error")).to_have_text(["", ""])
+
+
+def test_what_is_asked_while_the_server_restarts_is_answered_after_it(page):
+    loading = json.dumps({"error": {"message": "the model is loading"}})
+    page.route("**/v1/**", lambda route: route.fulfill(status=503, body=loading))
+    pick(page)
+    press(page, "Ask")
+    expect(page.locator("#answers .error")).to_contain_text(["loading", "loading"])
+    page.unroute("**/v1/**")
     assert answer(page, "plain") != answer(page, "treated")
     expect(page.locator("#answers .error")).to_have_text(["", ""])
 

@@ -1,6 +1,6 @@
 // Sends the page's requests, and keeps what comes of them in the state.
 
-import { listModels, streamChat } from "./server.js";
+import { UNREACHABLE, listModels, streamChat } from "./server.js";
 import { request } from "./snippets.js";
 import { SIDES, currentQuestion, isCurrent, isPreset, state, update } from "./state.js";
 
@@ -9,6 +9,8 @@ import { SIDES, currentQuestion, isCurrent, isPreset, state, update } from "./st
 
 const RECONNECT_MILLISECONDS = 2000;
 const UNAUTHORIZED = 401;
+/** The server is gone or loading, or has come back with another model. */
+const RESTARTING = [UNREACHABLE, 404, 502, 503];
 
 /** @type {Map<Side, AbortController>} */
 const running = new Map();
@@ -27,26 +29,31 @@ export async function connect() {
       const defaultFile = [...aliases.keys()].find((alias) => !isPreset(alias));
       update({ form: { ...state.form, alias: defaultFile ?? "" } });
     }
-    catchUp();
+    catchUp({ isRetry: true });
   } catch (error) {
     const { message, cause } = /** @type {Error} */ (error);
     update({ serverNotice: message, needsKey: cause === UNAUTHORIZED });
-    if (!state.needsKey) reconnection = setTimeout(connect, RECONNECT_MILLISECONDS);
+    if (!state.needsKey) reconnectSoon();
   }
+}
+
+function reconnectSoon() {
+  clearTimeout(reconnection);
+  reconnection = setTimeout(connect, RECONNECT_MILLISECONDS);
 }
 
 /** If the model is still loading, they are asked once it has. */
 export function askBoth() {
   update({ hasAsked: true });
-  SIDES.forEach(ask);
+  for (const side of SIDES) ask(side, false);
 }
 
 /** Asks again for each answer that is out of date, or that did not reach its end. */
-export function catchUp() {
+export function catchUp({ isRetry = false } = {}) {
   if (!state.hasAsked) return;
   for (const side of SIDES) {
     const phase = state[side]?.phase;
-    if (!isCurrent(side) || phase === "failed" || phase === "stopped") ask(side);
+    if (!isCurrent(side) || phase === "failed" || phase === "stopped") ask(side, isRetry);
   }
 }
 
@@ -58,8 +65,11 @@ export function stop() {
   }
 }
 
-/** @param {Side} side */
-async function ask(side) {
+/**
+ * @param {Side} side
+ * @param {boolean} isRetry If it fails again, only the user asks a third time.
+ */
+async function ask(side, isRetry) {
   const question = currentQuestion(side);
   if (!question) return;
   running.get(side)?.abort();
@@ -83,6 +93,7 @@ async function ask(side) {
     const { message, cause } = /** @type {Error} */ (error);
     show({ phase: "failed", error: message });
     if (cause === UNAUTHORIZED) update({ needsKey: true });
+    if (RESTARTING.includes(Number(cause)) && !isRetry && !controller.signal.aborted) reconnectSoon();
   }
 }
 

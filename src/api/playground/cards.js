@@ -3,7 +3,7 @@
 import { compare } from "./diff.js";
 import { element, set } from "./dom.js";
 import { drawAnswer, drawObjects } from "./marks.js";
-import { SIDES, STRENGTHS, isCurrent, state } from "./state.js";
+import { SIDES, STRENGTHS, isCurrent, isPreset, state } from "./state.js";
 
 /** @typedef {import("./state.js").Answer} Answer */
 /** @typedef {import("./state.js").Side} Side */
@@ -29,7 +29,7 @@ function drawCard(side, runs) {
   card.classList.toggle("out-of-date", isOutOfDate);
   set(card, { ariaBusy: String(answer?.phase === "running") });
   set(card.querySelector(".stale"), { hidden: !isOutOfDate });
-  set(card.querySelector(".applied"), { textContent: answer ? describeTreatment(answer) : "" });
+  set(card.querySelector(".applied"), { textContent: answer ? namePreset(answer) + describeTreatment(answer) : "" });
   set(card.querySelector(".timing"), { textContent: describeProgress(answer) });
   set(card.querySelector(".error"), { textContent: answer?.error ?? "" });
 
@@ -39,6 +39,16 @@ function drawCard(side, runs) {
   const objects = verification.objects.map((own) => ({ ...own, start: own.start - trimmed, end: own.end - trimmed }));
   card.querySelector(".answer")?.replaceChildren(...drawAnswer(runs, objects));
   card.querySelector(".objects")?.replaceChildren(...drawObjects(verification));
+}
+
+/**
+ * A preset may also bring a decoding method or a system prompt, which the response does not report.
+ * @param {Answer} answer
+ * @returns {string}
+ */
+function namePreset({ question }) {
+  const alias = question.model.slice(state.model.length + 1);
+  return isPreset(alias) ? `Preset ${alias}. ` : "";
 }
 
 /**

@@ -23,7 +23,7 @@ export function drawForm() {
   drawAliases();
   drawSliders();
 
-  set(element("snippet"), { textContent: state.copied?.code ?? "", hidden: !state.copied });
+  set(element("snippet"), { textContent: state.copied?.code ?? "", hidden: !state.copied?.code });
   set(element("copied"), { textContent: state.copied?.notice ?? "" });
 }
 

@@ -63,7 +63,7 @@ function moveSlider(name) {
 /** @param {typeof curl} write */
 async function copy(write) {
   const question = currentQuestion("treated");
-  if (!question) return update({ photoNotice: state.form.photo ? "" : NO_PHOTO });
+  if (!question) return update({ copied: { code: "", notice: state.form.photo ? state.serverNotice : NO_PHOTO } });
   const code = write(question, Boolean(state.key));
   const where = question.photo.isOnDisk ? "Run it in the photo's folder." : "The photo is in the code.";
   try {
@@ -80,6 +80,8 @@ element("form").onsubmit = (event) => {
   event.preventDefault();
   if (!state.form.photo) return update({ photoNotice: NO_PHOTO });
   askBoth();
+  // The notice says why nothing can be answered yet.
+  if (!state.model) return element("notice").scrollIntoView();
   // On a narrow screen the answers are below the form.
   const isBelowForm = element("results").offsetTop > element("form").offsetTop;
   if (isBelowForm) element("results").scrollIntoView();
@@ -98,7 +100,11 @@ element("photo").onchange = () => {
   // Otherwise the same file, picked again after another was dropped, would be no change.
   field("photo").value = "";
 };
-document.onpaste = (event) => choosePhoto(event.clipboardData?.files[0], false);
+document.onpaste = (event) => {
+  // Text from an office program comes with a picture of itself.
+  const isTyping = event.target === element("question") && event.clipboardData?.getData("text/plain");
+  if (!isTyping) choosePhoto(event.clipboardData?.files[0], false);
+};
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => {
   event.preventDefault();

@@ -1,22 +1,26 @@
 // Reads the file that the user has chosen.
 
+/** The kinds that the server reads. A file whose name has no ending has no type. */
+const TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif", "image/bmp", "image/tiff", ""];
+
 /**
  * @param {File} file
  * @param {boolean} isOnDisk
  * @returns {Promise<import("./state.js").Photo>} It fails with a message for the user.
  */
 export async function readPhoto(file, isOnDisk) {
+  if (!TYPES.includes(file.type)) {
+    const isOfOtherKind = file.type.startsWith("image/");
+    const advice = isOfOtherKind ? " that the server reads. Use JPEG, PNG, WebP, GIF, BMP or TIFF" : "";
+    throw new Error(`${file.name} is not a picture${advice}.`);
+  }
   const url = await dataUrl(file);
   const picture = Object.assign(new Image(), { src: url });
   const canBeShown = await new Promise((resolve) => {
     picture.onload = () => resolve(true);
     picture.onerror = () => resolve(false);
   });
-  if (!canBeShown && file.type !== "image/tiff") {
-    const isOfOtherKind = file.type.startsWith("image/");
-    const kinds = isOfOtherKind ? " that can be read. Use JPEG, PNG, WebP, GIF, BMP or TIFF" : "";
-    throw new Error(`${file.name} is not a picture${kinds}.`);
-  }
+  if (!canBeShown && file.type !== "image/tiff") throw new Error(`${file.name} is not a picture, or is damaged.`);
   return { name: file.name, type: file.type || "image/jpeg", url, isOnDisk, canBeShown };
 }
 

@@ -10,6 +10,9 @@
 
 export const BASE = new URL("v1", document.baseURI).href;
 
+/** Stands in for the status of a request that got no response. */
+export const UNREACHABLE = 0;
+
 /**
  * @param {string} path
  * @param {string} key
@@ -22,7 +25,7 @@ async function send(path, key, options) {
   const keyBytes = String.fromCharCode(...new TextEncoder().encode(key));
   if (key) headers.set("Authorization", `Bearer ${keyBytes}`);
   const response = await fetch(`${BASE}/${path}`, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached.");
+    throw new Error("The server cannot be reached.", { cause: UNREACHABLE });
   });
   if (response.ok) return response;
   if (response.status === 401) {
