@@ -51,7 +51,7 @@ pub struct Settings {
     pub max_body_size: ByteSize,
 
     /// The deepest nesting of a request's JSON
-    #[arg(long, env = "PTI_MAX_JSON_DEPTH", value_name = "N", default_value_t = 120, value_parser = value_parser!(u8).range(1..128))]
+    #[arg(long, env = "PTI_MAX_JSON_DEPTH", value_name = "N", default_value_t = 120, value_parser = value_parser!(u8).range(1..=127))]
     pub max_json_depth: u8,
 
     /// The most values in a request's JSON

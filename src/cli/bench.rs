@@ -24,7 +24,7 @@ pub struct Args {
     clients: Vec<NonZeroU16>,
 
     /// The length of each answer
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(2..))]
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(2..=65535))]
     tokens: u16,
 
     /// How often each figure is measured

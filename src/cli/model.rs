@@ -81,7 +81,8 @@ impl ModelArgs {
             anyhow::Ok(settings)
         };
         read().unwrap_or_else(|error| {
-            tracing::warn!("not using the model's generation_config.json: {error:#}");
+            let cause = crate::wording::plain(&format!("{error:#}"));
+            tracing::warn!("not using the model's generation_config.json: {cause}");
             SamplingSettings::default()
         })
     }

@@ -77,7 +77,7 @@ impl Fetcher {
         check(&self.rules, &url)?;
         let client = self.client.get_or_init(|| client(self.rules.clone())).as_ref();
         let client = client.map_err(|error| {
-            ApiError::internal(&format!("this server cannot fetch images: {error:?}"))
+            ApiError::internal(&format!("this server cannot fetch images: {error}"))
         })?;
         // Some hosts choose a format by this, and would send AVIF.
         let request =
