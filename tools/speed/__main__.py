@@ -67,7 +67,9 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         sides = start(args, photos[:CALIBRATION_PHOTOS], stack)
         unseen = {side.name: iter(photos[CALIBRATION_PHOTOS:]) for side in sides}
-        turns = [(side, side.trials[work]) for work in Work for side in sides if work in side.trials]
+        turns = [
+            (side, side.trials[work]) for work in Work for side in sides if work in side.trials
+        ]
         for _ in range(args.rounds):
             limits.append(machine.measure(args.threads))
             for side, trial in turns:

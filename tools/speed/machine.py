@@ -45,7 +45,9 @@ def measure(threads: int) -> Limits:
         program = Path(folder, "limits")
         flags = ["-O2", "-march=native", "-fopenmp"]
         subprocess.run(["cc", *flags, str(source), "-o", str(program)], check=True)
-        printed = subprocess.check_output(program, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+        printed = subprocess.check_output(
+            program, env=os.environ | {"OMP_NUM_THREADS": str(threads)}
+        )
     return Limits(*map(float, printed.split()))
 
 

@@ -130,7 +130,7 @@ def ours(binary: Path, dtype: str, kernels: str, threads: int) -> Iterator[Side]
 
 @contextlib.contextmanager
 def llama(binary: Path, files: Path, dtype: str, threads: int) -> Iterator[Side]:
-    found = sorted(files.glob(f"*{dtype}*.gguf", case_sensitive=False))
+    found = [file for file in files.glob("*.gguf") if dtype in file.name.lower()]
     towers = [file for file in found if file.name.startswith("mmproj")]
     decoders = [file for file in found if file not in towers]
     if len(towers) != 1 or len(decoders) != 1:
