@@ -96,7 +96,8 @@ fn direction_file(format_version: &str) -> Vec<u8> {
 #[test]
 fn fitted_directions_shift_a_formatted_answer_only_if_it_asks() {
     let is_shifted = |server: &Server, fields| {
-        !server.chat(&with(&CASES["low"].request(), fields))["pti"].is_null()
+        let request = with(&CASES["low"].request(), json!({"ignore_eos": false}));
+        !server.chat(&with(&request, fields))["pti"].is_null()
     };
     let serve = |format_version: &str| {
         let desk = Desk::new();

@@ -82,8 +82,8 @@ fn a_wrong_setting_is_named() {
     for (flags, cause) in [
         (config("a", "prot = 1"), "`prot` is not a setting. Did you mean `port`?"),
         (config("b", "step-tokens = 0"), "invalid value '0' for '--step-tokens"),
-        ("--port 70000".into(), "70000 is not from 0 to 65535"),
-        ("--port x".into(), "it must be a whole number"),
+        ("--max-json-depth 200".into(), "200 is not from 1 to 127"),
+        ("--max-json-depth x".into(), "it must be a whole number"),
         (config("h", "presets.mild.max_tokens = 'x'"), "expected a whole number"),
         (config("c", "host = [1]"), "`host` cannot be of type array"),
         (config("d", "port ="), "line 1"),

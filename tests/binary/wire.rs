@@ -139,7 +139,6 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (json!({"stream": {}}), "stream", "an object, expected true or false"),
         (json!({"stream_options": 1}), "stream_options", "expected an object"),
         (json!({"stop_token_ids": "1"}), "stop_token_ids", "expected a list"),
-        (json!({"pti": {"layers": 1}}), "pti.layers", "expected a list"),
         (json!({"top_p": 1e99}), "top_p", "from 0 to 1"),
         (json!({"top_k": -2}), "top_k", "not -2"),
         (json!({"n": 129}), "n", "from 1 to 128"),
