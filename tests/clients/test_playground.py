@@ -57,7 +57,7 @@ def page(blank, origin):
     give_key(blank, "secret")
     expect(blank.locator("#model")).to_have_text("tiny")
     blank.get_by_label("Question").fill(QUESTION)
-    blank.get_by_label("Most tokens").fill(str(len(CASES["low"]["tokens"])))
+    limit_tokens(blank, len(CASES["low"]["tokens"]))
     blank.get_by_label("Directions or preset").select_option("case")
     return blank
 
@@ -65,6 +65,11 @@ def page(blank, origin):
 def give_key(page, key):
     page.get_by_label("API key").fill(key)
     page.keyboard.press("Enter")
+
+
+def limit_tokens(page, tokens):
+    page.get_by_label("Most tokens").press("ControlOrMeta+a")
+    page.keyboard.type(str(tokens))
 
 
 def pick(page, photo=PHOTO):
@@ -107,12 +112,23 @@ def copied_answer(page, language, folder):
     return printed.decode().strip()
 
 
-def reply_with(page, choice_for):
+def reply_with(page, choice_for, ending="data: [DONE]\n\n"):
     """Stands in for a model that writes words."""
+    # Firefox does not show a test the body of a request, so two of its fields are copied to a header.
+    page.evaluate(
+        """() => {
+            const send = fetch;
+            window.fetch = (url, options) => {
+                const {pti, verify} = JSON.parse(options.body ?? "{}");
+                options.headers.set("X-Asked", JSON.stringify({pti, verify}));
+                return send(url, options);
+            };
+        }"""
+    )
 
     def reply(route):
-        chunk = {"choices": [choice_for(route.request.post_data_json)]}
-        route.fulfill(body=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+        chunk = {"choices": [choice_for(json.loads(route.request.headers["x-asked"]))]}
+        route.fulfill(body=f"data: {json.dumps(chunk)}\n\n{ending}")
 
     page.route("**/completions", reply)
 
@@ -224,7 +240,7 @@ def test_errors_come_in_words(blank):
         press(blank, "Ask")
         expect(blank.locator("#photo-notice")).to_have_text("Choose a photo first.")
         pick(blank)
-        blank.get_by_label("Most tokens").fill("999999")
+        limit_tokens(blank, 999999)
         press(blank, "Ask")
         expect(blank.locator("#plain .error")).to_contain_text("The server says: ")
     press(blank, "Ask")
@@ -232,11 +248,7 @@ def test_errors_come_in_words(blank):
 
 
 def test_answers_that_were_cut_off_are_not_compared_and_are_asked_again(page):
-    def break_off(route):
-        word = "red" if route.request.post_data_json["pti"] else "blue"
-        route.fulfill(body=f"data: {json.dumps({'choices': [{'delta': {'content': word}}]})}\n\n")
-
-    page.route("**/completions", break_off)
+    reply_with(page, lambda asked: {"delta": {"content": "red" if asked["pti"] else "blue"}}, "")
     pick(page)
     press(page, "Ask")
     expect(page.locator("#answers .error")).to_contain_text(["broke", "broke"])
@@ -324,12 +336,15 @@ def test_it_works_under_a_gateways_prefix(blank, origin, tmp_path):
         blank.goto(f"http://127.0.0.1:{port}/vision/")
         give_key(blank, "secret")
         pick(blank)
-        blank.get_by_label("Most tokens").fill("5")
+        limit_tokens(blank, 5)
         press(blank, "Ask")
         assert answer(blank, "treated") == copied_answer(blank, "curl", PHOTO.parent)
 
 
-def test_text_is_dark_on_light_or_light_on_dark(page):
+def test_text_is_dark_on_light_or_light_on_dark(page, browser):
+    if browser.browser_type.name == "firefox":
+        pytest.skip("Firefox lets no test choose its colour scheme")
+
     def lightness(part):
         colour = page.evaluate(f"getComputedStyle(document.body).{part}")
         return sum(json.loads(f"[{colour[4:-1]}]")) / 3
