@@ -8,8 +8,7 @@ use regex::{Captures, Regex};
 static EXPECTED: LazyLock<Regex> = LazyLock::new(|| {
     let types =
         r"[uif](?:8|16|32|64|size)|a nonzero u\w+|(?:tuple )?struct \w+(?: with \d+ elements?)?";
-    let others =
-        r"enum \w+|variant identifier|string or map|a sequence|a map|a boolean|a tuple|an array|string only|map with a single key|unit";
+    let others = r"enum \w+|variant identifier|string or map|a sequence|a map|a boolean|a tuple|an array|string only|map with a single key|unit";
     Regex::new(&format!(r"expected ({types}|{others})\b")).expect("it is fixed")
 });
 
@@ -51,7 +50,11 @@ fn kind_of_value(rust_type: &str) -> &'static str {
         "f32" | "f64" => "a number",
         "a boolean" => "true or false",
         "a sequence" | "a tuple" | "an array" => "a list",
-        "variant identifier" | "string or map" | "string only" | "map with a single key" | "unit" => "a string",
+        "variant identifier"
+        | "string or map"
+        | "string only"
+        | "map with a single key"
+        | "unit" => "a string",
         _ if rust_type.starts_with("enum") => "a string",
         _ if rust_type.starts_with("a nonzero") => "a whole number, 1 or more",
         _ if rust_type.starts_with("tuple") => "a list",

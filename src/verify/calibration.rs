@@ -12,9 +12,10 @@ use crate::model::Identity;
 
 const FORMAT_VERSION: u32 = 1;
 
-const BUILT_IN: [&str; 2] = [
+const BUILT_IN: [&str; 3] = [
     include_str!("calibrations/smolvlm-500m.json"),
     include_str!("calibrations/smolvlm-256m.json"),
+    include_str!("calibrations/smolvlm2-500m.json"),
 ];
 
 /// With fewer real or invented objects than this, a fit is mostly noise.
