@@ -65,7 +65,9 @@ def main() -> None:
     results: table.Results = {}
     limits = []
     with contextlib.ExitStack() as stack:
-        sides = start(args, photos[:CALIBRATION_PHOTOS], stack)
+        # Only the table belongs on standard output, and some peers print as they load.
+        with contextlib.redirect_stdout(sys.stderr):
+            sides = start(args, photos[:CALIBRATION_PHOTOS], stack)
         unseen = {side.name: iter(photos[CALIBRATION_PHOTOS:]) for side in sides}
         turns = [
             (side, side.trials[work]) for work in Work for side in sides if work in side.trials

@@ -68,7 +68,8 @@ class WholeTile(torch.nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         patches = self.tower.embeddings.patch_embedding(pixels)
-        rows = patches.flatten(start_dim=2).mT + self.tower.embeddings.position_embedding.weight
+        rows = patches.flatten(start_dim=2).transpose(1, 2)
+        rows = rows + self.tower.embeddings.position_embedding.weight
         rows = self.tower.encoder(inputs_embeds=rows).last_hidden_state
         return self.connector(self.tower.post_layernorm(rows))
 
