@@ -1,5 +1,7 @@
 """Starts the release binary, and the programs that stand in front of it."""
 
+import os
+import shutil
 import socket
 import subprocess
 import threading
@@ -51,6 +53,22 @@ def serve(flags="--directions directions --api-key secret"):
         # The log has to be read to its end before the pipe is closed.
         process.terminate()
         server.keeper.join()
+
+
+def find_program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def nginx_arguments(folder, config):
+    """Runs the text `config` in the foreground, with all of nginx's files in `folder`."""
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    paths = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
+    assert "http {" in config
+    file = folder / "nginx.conf"
+    file.write_text(config.replace("http {", f"http {{ access_log off; {paths}"))
+    # As root, its workers would become nobody, who cannot enter the folder.
+    options = f"daemon off; pid {folder}/pid;" + ("user root;" if os.geteuid() == 0 else "")
+    return ["-e", "stderr", "-g", options, "-c", file]
 
 
 def free_port():

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import random
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,42 +12,43 @@ import openai
 import pytest
 from PIL import Image
 
-from servers import ROOT, free_port, is_listening, running, serve, wait_until
+from servers import (
+    ROOT,
+    find_program,
+    free_port,
+    is_listening,
+    nginx_arguments,
+    running,
+    serve,
+    wait_until,
+)
 
 
-def rewritten(name, folder, changes):
+def rewritten(name, changes):
     text = (ROOT / "config" / name).read_text()
     for old, new in changes.items():
         assert old in text
         text = text.replace(old, new)
-    (folder / name).write_text(text)
-    return folder / name
+    return text
 
 
 def nginx(folder, origins, port):
     line = "server pti:8000 fail_timeout=2s;"
     lines = (line.replace("pti:8000", origin.removeprefix("http://")) for origin in origins)
-    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-    paths = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
-    changes = {
-        line: "".join(lines),
-        "listen 8080": f"listen 127.0.0.1:{port}",
-        "http {": f"http {{ access_log off; {paths}",
-    }
-    # As root, its workers would become nobody, who cannot enter the folder.
-    options = f"daemon off; pid {folder}/pid;" + ("user root;" if os.geteuid() == 0 else "")
-    return ["-e", "stderr", "-g", options, "-c", rewritten("nginx.conf", folder, changes)]
+    changes = {line: "".join(lines), "listen 8080": f"listen 127.0.0.1:{port}"}
+    return nginx_arguments(folder, rewritten("nginx.conf", changes))
 
 
 def litellm(folder, origins, port):
     changes = {f"http://pti-{number}:8000": origin for number, origin in enumerate(origins, 1)}
-    config = rewritten("litellm.yaml", folder, changes)
+    config = folder / "litellm.yaml"
+    config.write_text(rewritten("litellm.yaml", changes))
     return ["--host", "127.0.0.1", "--port", str(port), "--config", config]
 
 
 @pytest.fixture(scope="module", params=[nginx, litellm])
 def gateway(request, tmp_path_factory):
-    program = shutil.which(request.param.__name__, path=f"{os.environ['PATH']}:/usr/sbin")
+    program = find_program(request.param.__name__)
     if not program:
         pytest.skip(f"{request.param.__name__} is not installed")
     flags = "--directions directions --api-key sk-secret --served-model-name vision"

@@ -9,7 +9,16 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from servers import FIXTURES, free_port, is_listening, running, serve, wait_until
+from servers import (
+    FIXTURES,
+    find_program,
+    free_port,
+    is_listening,
+    nginx_arguments,
+    running,
+    serve,
+    wait_until,
+)
 
 expect.set_options(timeout=60_000)
 CASES = json.loads((FIXTURES / "answers.json").read_text())
@@ -319,19 +328,13 @@ def test_doubted_objects_are_underlined_and_each_has_its_confidence(page):
 
 
 def test_it_works_under_a_gateways_prefix(blank, origin, tmp_path):
-    nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+    nginx = find_program("nginx")
     if not nginx:
         pytest.skip("nginx is not installed")
     port = free_port()
-    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-    paths = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
     server = f"listen 127.0.0.1:{port}; location /vision/ {{ proxy_pass {origin}/; }}"
-    config = tmp_path / "nginx.conf"
-    config.write_text(
-        f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"
-        f"http {{ access_log off; {paths} server {{ {server} }} }}"
-    )
-    with running([nginx, "-e", "stderr", "-c", config]):
+    config = f"events {{}} http {{ server {{ {server} }} }}"
+    with running([nginx, *nginx_arguments(tmp_path, config)]):
         wait_until(lambda: is_listening(port))
         blank.goto(f"http://127.0.0.1:{port}/vision/")
         give_key(blank, "secret")
