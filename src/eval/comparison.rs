@@ -10,7 +10,7 @@ use super::{Answers, Item, by_photo, random_twin};
 
 pub struct Comparison {
     pub photos: usize,
-    /// The scores that some row has.
+    /// The names of the scores to show. One that is NaN in every row is left out, except for CHAIR.
     pub names: Vec<String>,
     /// The baseline first.
     pub rows: Vec<Row>,
@@ -23,7 +23,7 @@ pub struct Row {
     pub name: String,
     pub is_control: bool,
     names: Vec<String>,
-    /// On all photos, and then on each draw.
+    /// The scores on all the photos first, and then those on each bootstrap draw.
     scores: Vec<Vec<f64>>,
 }
 
@@ -127,8 +127,8 @@ impl Comparison {
                 continue;
             };
             let own_captions = captions(chair, arm);
-            // Whichever recalls more is cut to the other's recall, and at a tie both are. The length is
-            // fitted again in each draw, since the recall to match is uncertain too.
+            // Whichever recalls more is cut to the other's recall, and at a tie both are. The
+            // length is fitted again in each draw, since the recall to match is uncertain too.
             let at_equal_recall = |other: &Row, other_captions: &[Caption]| {
                 let recalls =
                     || draws.iter().zip(own.values(Chair::RECALL).zip(other.values(Chair::RECALL)));
@@ -166,7 +166,7 @@ impl Comparison {
                 .map(Into::into)
                 .collect();
         }
-        // CHAIR's scores always come together.
+        // CHAIR shows all its scores, even those that are NaN.
         let is_shown = |name: &&String| {
             baseline.is_some() || all.rows.iter().any(|row| !row.estimate(name).value.is_nan())
         };

@@ -17,7 +17,7 @@ const BANDS: usize = 5;
 #[derive(Serialize)]
 pub struct Marks {
     arm: String,
-    /// An object that the check did not look at counts as one that it is sure of.
+    /// Over all objects. One that the check did not look at counts as having a confidence of 1.
     all: Separation,
     checked: Separation,
     bands: Vec<Band>,
@@ -29,7 +29,7 @@ pub struct Marks {
 #[derive(Clone, Copy)]
 struct Sample {
     is_invented: bool,
-    /// The lowest of its mentions, if any was checked.
+    /// The lowest confidence of its mentions, if any was checked.
     confidence: Option<f64>,
     is_doubted: bool,
 }
@@ -41,9 +41,9 @@ struct Separation {
     invented: usize,
     /// The chance that a real object has more confidence than an invented one.
     auroc: f64,
-    /// Of invented objects, at the arm's threshold.
+    /// The share of invented objects that the arm's threshold doubts.
     caught: f64,
-    /// Of real ones.
+    /// The share of real objects that it doubts.
     wrongly_doubted: f64,
     caught_at_6: f64,
 }

@@ -33,9 +33,9 @@ pub struct Item {
     pub id: String,
     pub photo: PathBuf,
     pub question: String,
-    /// Which of its benchmark's truths goes with it.
+    /// The index of its right answer among the benchmark's truths.
     pub truth: usize,
-    /// Of the photo's bytes, once [`check_photos`] has read them.
+    /// A digest of the photo's bytes. It is empty until [`check_photos`] has read them.
     pub digest: String,
 }
 
@@ -83,7 +83,8 @@ pub fn by_photo(items: &[Item]) -> Vec<Vec<usize>> {
     groups
 }
 
-/// So that a missing or unreadable photo is named before the long work starts.
+/// Reads each photo's header and fills in its digest, so that a missing or unreadable photo is
+/// named before the long work starts.
 pub fn check_photos(items: &mut [Item]) -> Result<()> {
     for group in by_photo(items) {
         let path = &items[group[0]].photo;

@@ -14,8 +14,8 @@ use crate::journal::Journal;
 
 const FORMAT_VERSION: u32 = 1;
 
-/// The setting that has a digest of the model's weights, configs, tokenizer and template. A run from
-/// an earlier release lacks it, and takes it on when it is resumed.
+/// The setting that has a digest of the model's weights, configs, tokenizer and template. A run
+/// from an earlier release lacks it, and takes it on when it is resumed.
 pub const MODEL_FILES: &str = "model_files";
 
 #[derive(Serialize, Deserialize)]
@@ -93,7 +93,7 @@ impl Run {
         files::write(&self.folder.join("run.json"), &serde_json::to_vec_pretty(&self.manifest)?)
     }
 
-    /// Its definition, if the run has it.
+    /// The definition that the run has recorded for this arm, if any.
     pub fn arm(&self, name: &str) -> Option<&Value> {
         self.manifest.arms.get(name)
     }

@@ -12,7 +12,8 @@ use crate::labels::Id;
 
 const TEXT_KEYS: [&str; 6] = ["caption", "response", "model_answer", "answer", "output", "text"];
 
-/// `files` are named. Keeps the items that all of them answer.
+/// Reads one arm from each of `files`, which pair its name with a path. Only the items that every
+/// file answers are kept.
 pub fn read(
     files: &[(String, PathBuf)],
     id_key: &str,

@@ -6,10 +6,10 @@ use super::answering::Arm;
 use super::benchmarks::{Chair, Truth};
 use super::{Answers, Comparison, Item};
 
-/// The first round's photos. Fewer would tell little even of an arm that loops.
+/// The fewest photos in the first round. Fewer would tell little even of an arm that loops.
 const FIRST_ROUND: usize = 15;
 
-/// Points more than unsteered. One caption in fifty may be chance.
+/// How many points more than unsteered an arm's Looping may be. One caption in fifty may be chance.
 const MOST_LOOPING: f64 = 2.0;
 
 pub struct Search<'a> {
@@ -27,7 +27,8 @@ struct Standing {
 }
 
 impl Search<'_> {
-    /// `arms` starts with the unsteered one. `None` if no other is within the limits and ahead.
+    /// `arms` starts with the unsteered one. Returns `None` if no other arm both keeps within the
+    /// limits and has a gap below zero.
     pub fn choose(
         &self,
         arms: &[Arm],
@@ -42,7 +43,8 @@ impl Search<'_> {
             let comparison =
                 Comparison::new(&*self.truth.scorer(items, &answers), items, &answers, 0);
             standings = Vec::from_iter(alive.drain(1..).map(|arm| self.standing(arm, &comparison)));
-            // An early figure is noisy, so passing a limit counts against an arm without ending it.
+            // An early figure is noisy, so exceeding a limit lowers an arm's rank, but does not
+            // rule it out.
             standings.sort_by(|a, b| (a.gap + a.excess).total_cmp(&(b.gap + b.excess)));
             alive.extend(
                 standings.iter().take(standings.len().div_ceil(2)).map(|own| own.arm.clone()),

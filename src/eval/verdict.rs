@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::benchmarks::Chair;
 use super::comparison::{Estimate, Row};
 
-/// With fewer, a bootstrap's intervals are too narrow.
+/// With fewer photos, a bootstrap's intervals are too narrow to trust.
 pub const FEWEST_PHOTOS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -36,7 +36,8 @@ pub struct Verdict {
     pub arm: String,
     pub finding: Finding,
     pub reason: String,
-    /// The change that it rests on.
+    /// The change that the finding rests on: the gap for CHAIR, and otherwise that of the first
+    /// score.
     #[serde(skip)]
     pub change: f64,
 }
@@ -79,7 +80,8 @@ impl Verdict {
         random: Option<&(Estimate, Row)>,
         photos: usize,
     ) -> Self {
-        // Random directions that break the model leave too little to compare at equal recall.
+        // Random directions that break the model leave too little to compare at equal recall, so a
+        // higher F1 also counts as beating them.
         let beats_random =
             random.is_none_or(|(gap, row)| gap.high < 0.0 || arm.minus(row, Chair::F1).low > 0.0);
         let [recall, f1, length, looping] =

@@ -15,9 +15,10 @@ use crate::verify::{Action, Verify};
 #[derive(Clone)]
 pub struct Arm {
     pub name: String,
-    /// What a run records of it. For a server, all but the extras is the request's `pti` field.
+    /// What `run.json` records of the arm. With `--url`, it is also the request's `pti` field, once
+    /// the extras are taken out.
     pub definition: Value,
-    /// For a model in this process.
+    /// Only set for a model in this process. A server is sent the definition instead.
     pub shift: Option<Shift>,
     pub extras: Extras,
 }
@@ -66,7 +67,8 @@ impl Arm {
         Self { name, definition: steering, shift, extras }
     }
 
-    /// For a reader: the shift as a response reports it, with the extras. `None` if it has neither.
+    /// What a report shows of the arm: the shift as a response reports it, and the extras. `None`
+    /// for the unsteered arm.
     pub fn steering(&self) -> Option<Value> {
         let mut fields = match &self.shift {
             Some(shift) => json!(shift).as_object()?.clone(),
@@ -100,7 +102,7 @@ impl ArmSpec {
         }
     }
 
-    /// With this file, unless it names one itself or is not shifted.
+    /// Uses the directions called `name`, unless the arm names its own or is not shifted.
     pub fn or_directions(&self, name: Option<&str>) -> Self {
         let mut spec = self.clone();
         if let (Some(settings), Some(name)) = (&mut spec.settings, name) {
@@ -110,7 +112,8 @@ impl ArmSpec {
         spec
     }
 
-    /// A run goes on as it began, though a later release would read the same arm otherwise.
+    /// The arm as `run` understood it when it began, so that a resumed run stays consistent even if
+    /// the defaults have changed since.
     pub fn as_it_is_in(&self, run: &Run, answerer: &dyn Answerer) -> Self {
         // Earlier releases never shifted an arm that had only extras.
         let has_only_extras = self.fields.is_empty() && !self.extras.is_empty();
@@ -118,7 +121,7 @@ impl ArmSpec {
             tracing::info!("`{}` is not shifted, as in the release that began this run", self.name);
             return Self { settings: None, ..self.clone() };
         }
-        // Another file may have become the default.
+        // Keep the recorded directions, since another file may have become the default.
         let recorded = run.arm(&self.name).and_then(|arm| arm["directions"].as_str());
         self.or_directions(recorded.and_then(|own| answerer.directions_name(own)))
     }

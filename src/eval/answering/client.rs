@@ -12,7 +12,7 @@ use url::Url;
 
 use crate::retry::{BRIEFLY, Setback, with_retries};
 
-/// A full queue on a CPU takes minutes.
+/// The timeout of a request. It is long because a full queue on a CPU takes minutes.
 const PATIENCE: Duration = Duration::from_secs(1800);
 
 /// Fields that reasoning models refuse, each with the one that takes its place.
@@ -52,7 +52,7 @@ impl Client {
         Ok(Self { base, key, http, refused: Mutex::default() })
     }
 
-    /// Without any password in it.
+    /// The server's URL without any password, so that it can be shown and saved.
     pub fn address(&self) -> String {
         self.base.origin().ascii_serialization() + self.base.path()
     }
@@ -87,7 +87,8 @@ impl Client {
         request
     }
 
-    /// Gives the error back, unless the request is worth sending again without the field.
+    /// Remembers a field that `error` says is unsupported, so that the request can be sent again
+    /// without it. Any other error is returned.
     fn note_refused_field(&self, request: &Value, error: anyhow::Error) -> Result<()> {
         let reply = error.downcast_ref::<ErrorReply>().filter(|own| own.status.is_client_error());
         let said = reply.map(|own| own.message.to_lowercase()).unwrap_or_default();

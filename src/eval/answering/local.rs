@@ -19,7 +19,7 @@ pub struct Local {
     pub service: Arc<Service>,
     pub catalog: Arc<Catalog>,
     pub model: Identity,
-    /// Of the file that the catalog has VTI's directions from.
+    /// A digest of the `--vti-directions` file, so that a resumed run notices if it has changed.
     pub vti_digest: Option<String>,
     pub asking: Asking,
 }

@@ -44,7 +44,7 @@ impl Asking {
         arm.extras.verify.clone().or(self.is_model_judged.then(Verify::default))
     }
 
-    /// The same for every arm, so that they differ by steering alone.
+    /// An item's seed is the same for every arm, so that the arms differ by steering alone.
     fn seed(&self, item: &Item) -> u64 {
         let seed = if let Strategy::Nucleus { seed, .. } = self.strategy { seed } else { 0 };
         let hash =
@@ -54,10 +54,12 @@ impl Asking {
 }
 
 pub trait Answerer: Sync {
-    /// The unsteered arm, then those asked for. With none asked for, the default steering if there is any.
+    /// The unsteered arm, then those asked for. With none asked for, the second is the default
+    /// steering, if there is any. `sample` is a question with which to probe a server.
     fn arms(&self, specs: &[ArmSpec], sample: &Item) -> Result<Vec<Arm>>;
 
-    /// The same arm with random directions, if there are any to be had.
+    /// The same arm with random directions, as its control. `None` if the arm has no shift, or the
+    /// server has no random directions.
     fn with_random_directions(&self, arm: &Arm) -> Option<Arm>;
 
     /// The name by which to ask for the directions that an arm's definition records.
@@ -70,7 +72,7 @@ pub trait Answerer: Sync {
         Vec::new()
     }
 
-    /// How many items keep it busy.
+    /// How many items to ask about in parallel to keep the model busy, if each has `arms` arms.
     fn at_once(&self, arms: usize) -> usize;
 
     fn answer(

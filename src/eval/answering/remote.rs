@@ -43,7 +43,8 @@ impl Remote {
     fn request(&self, item: &Item) -> Result<Value> {
         let bytes = std::fs::read(&item.photo)?;
         let Asking { detail, max_tokens, strategy, .. } = self.asking;
-        // The photo has been checked, and BigTIFF is the one format of ours that is not guessed.
+        // The photo has been checked, and BigTIFF is the only accepted format that `guess_format`
+        // does not recognise.
         let format = image::guess_format(&bytes).unwrap_or(image::ImageFormat::Tiff);
         let url =
             format!("data:{};base64,{}", format.to_mime_type(), BASE64_STANDARD.encode(&bytes));
@@ -103,7 +104,7 @@ impl Remote {
         Ok(())
     }
 
-    /// That of a request with no `pti`, if it has any effect.
+    /// The shift that the server applies to a request with no `pti`, if it has any effect.
     fn default_shift(&self, sample: &Item) -> Result<Option<Value>> {
         let shift = self.applied(Value::Null, sample)?;
         let values = shift.as_object().into_iter().flat_map(|fields| fields.values());
@@ -143,7 +144,8 @@ impl Answerer for Remote {
         {
             arms.push(Arm::new(ArmSpec::stored().name, definition, None, Extras::default()));
         }
-        // Others may refuse a field that they do not know, and a gateway may hide one of ours.
+        // Other servers may refuse the unknown field `pti`, and then it is left out. It is tried
+        // first, since a gateway may hide a pti server that steers by default.
         if specs.is_empty() && !self.can_steer && self.applied(false.into(), sample).is_err() {
             arms[0].definition = Value::Null;
         }

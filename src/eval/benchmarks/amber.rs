@@ -16,7 +16,8 @@ use crate::eval::Item;
 use crate::files::{read_json, read_lines, read_records};
 use crate::labels::{Id, plural};
 
-/// Each with a piece of its `type`. The middle three are the attributes.
+/// The kinds of yes-or-no question, each with how its `type` ends in the annotations. The middle
+/// three together make the Attribute scores.
 const KINDS: [(&str, &str); 5] = [
     ("Existence", "hallucination"),
     ("State", "state"),
@@ -28,14 +29,15 @@ const KINDS: [(&str, &str); 5] = [
 /// The published scorer counts nouns. Without its tagger, these count only after a determiner.
 const SELDOM_NOUNS: &str = "watch leave sailing drawing";
 
-/// And these never do: its tagger takes them for other parts of speech, or it finds another lemma.
+/// These words never count: the published scorer's tagger takes them for other parts of speech, or
+/// finds another lemma.
 const NEVER_NOUNS: &str = "can hot net railing urinal leaves men sunglasses vases";
 
 pub struct Amber {
     truths: Vec<Truth>,
     /// The words that also stand for each object.
     associated: HashMap<String, Vec<String>>,
-    /// Each form of each word of the vocabulary, with that word.
+    /// Maps the singular and the plural of each word of the vocabulary to that word.
     nouns: HashMap<String, String>,
     safe: Vec<String>,
     similar: HashSet<(&'static str, &'static str)>,
@@ -199,7 +201,8 @@ impl Amber {
     }
 }
 
-/// The published scorer takes exactly `Yes` or `No`, and leaves it to its user to get there.
+/// Reads the answer's first word as yes or no. The published scorer takes exactly `Yes` or `No`,
+/// and leaves it to its user to reduce an answer to that.
 fn said(answer: &str) -> Option<bool> {
     let first = answer.split(|c: char| !c.is_alphabetic()).find(|word| !word.is_empty())?;
     Label::try_from(first.to_owned()).ok().map(|label| label.0)
@@ -259,7 +262,7 @@ impl Benchmark for Amber {
         let mut scores = named(
             "",
             [
-                // Unlike CHAIR alone, it cannot be raised by saying less.
+                // Unlike CHAIR alone, Balance cannot be improved by saying less.
                 ("Balance", harmonic_mean(100.0 - chair, cover)),
                 ("CHAIR", chair),
                 ("Cover", cover),

@@ -16,7 +16,7 @@ use crate::labels::{Labels, Photo};
 /// Who says what is in each photo.
 pub enum Truth {
     Labels(Arc<Chair>),
-    /// By checking every answer, with no shift.
+    /// The model judges, by checking every answer with no shift.
     Model,
 }
 
@@ -77,7 +77,8 @@ pub struct Caption {
     pub length: usize,
     objects_present: usize,
     loops_from: Option<usize>,
-    /// Each one's place, whether it is invented, and whether it is the first of its object.
+    /// For each mention: how many words come before it, whether it is invented, and whether it is
+    /// the first mention of its object.
     mentions: Vec<(usize, bool, bool)>,
 }
 
@@ -113,7 +114,8 @@ impl Chair {
         Ok((Self { source: Source::Words(reader), truths }, items))
     }
 
-    /// That is the sign of classes that no one would write, such as `class_0`.
+    /// Warns if few of `texts` name any class. That is the sign of class names that no one would
+    /// write, such as `class_0`.
     pub fn warn_if_seldom_named(&self, texts: &[&String], what: &str) {
         let sample = &texts[..texts.len().min(CAPTIONS_SAMPLED)];
         let naming = sample.iter().filter(|text| !self.source.read(text).0.is_empty()).count();
@@ -171,7 +173,8 @@ impl Chair {
         self.truths[item.truth].iter().map(|&object| self.source.name(object)).collect()
     }
 
-    /// Of the drawn captions, cut to the fewest words that keep `recall`, or whole if none do.
+    /// Scores the drawn captions when cut to the fewest words that reach `recall`, or whole if no
+    /// length does.
     pub fn cut_to_recall(&self, captions: &[Caption], draw: &[usize], recall: f64) -> Scores {
         let drawn = || draw.iter().map(|&photo| &captions[photo]);
         let present: usize = drawn().map(|caption| caption.objects_present).sum();
@@ -228,11 +231,11 @@ impl Benchmark for Chair {
         if self.is_model_judged() { JUDGED_NAME } else { LABELLED_NAME }
     }
 
-    /// A photo has one question.
     fn glossary(&self) -> Glossary {
         glossary::CHAIR
     }
 
+    /// CHAIR asks one question about a photo, so there is one answer.
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
         self.caption(answers[0].0, answers[0].1).counts(usize::MAX).into()
     }

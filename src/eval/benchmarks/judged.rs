@@ -1,4 +1,5 @@
-//! Stands in for labels: the objects that `verify` found in some answers, and which it takes to be there.
+//! Stands in for labels: the objects that `verify` found in some answers, and which of them the
+//! model takes to be there.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -9,19 +10,21 @@ use crate::eval::{Answers, Item};
 use crate::labels::plural;
 use crate::verify::{Checked, Names};
 
-/// A score needs the likelier of yes and no, where a reader is better served by caution.
+/// The confidence from which an object counts as present. Scoring needs the likelier of yes and no,
+/// whereas `verify`'s own threshold is higher, to be cautious.
 const EVEN_ODDS: f64 = 0.5;
 
 #[derive(Default)]
 pub struct Judged {
-    /// By object. Names that mean the same are separate objects.
+    /// Each object's name. Synonyms are separate objects.
     pub names: Vec<String>,
     /// By the text of an answer: each mention's object and bytes.
     mentions: HashMap<String, Vec<(usize, Range<usize>)>>,
 }
 
 impl Judged {
-    /// With each photo's truth: the objects that any arm names, and that the model takes to be there.
+    /// Also returns each photo's truth: the objects that any arm names, and that the model takes to
+    /// be there.
     pub fn new(items: &[Item], arms: &[Answers]) -> (Self, Vec<BTreeSet<usize>>) {
         let mut judged = Self::default();
         let photos = items.iter().map(|item| item.truth + 1).max().unwrap_or(0);
@@ -46,7 +49,8 @@ impl Judged {
     fn object(&mut self, checked: &Checked) -> usize {
         let form = checked.text.to_lowercase();
         let name = Names::built_in().get(&form).map_or(form, |name| name.singular.clone());
-        // An operator's own name is known here only as it was written.
+        // The singular of a name from `--verify-objects` is not known here, so its plural is
+        // matched both ways.
         let is_same =
             |known: &String| *known == name || plural(known) == name || *known == plural(&name);
         self.names.iter().position(is_same).unwrap_or_else(|| {

@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::words::{follows_determiner, tokens};
 use crate::labels::{Objects, plural};
 
-/// Pairs that are one word, and no object, though one of their halves is.
-/// The last two are for labels that lack them.
+/// Pairs that count as one word and name no object, though one of their halves does. The last two
+/// are COCO objects, and apply only where the labels have no such class.
 const NOT_OBJECTS: [&str; 4] = ["home plate", "train track", "hot dog", "teddy bear"];
 
-/// A baby or an adult before one of these is no person.
+/// Before one of these words, "baby" or "adult" does not name a person.
 const ANIMALS: &str = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub";
 
 /// Names in CHAIR's own file that its scorer never matches as written.

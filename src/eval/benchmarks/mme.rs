@@ -50,7 +50,8 @@ impl Mme {
     }
 }
 
-/// As it is published: a text file for each photo, beside it or in a folder of its own.
+/// Reads a subset as MME publishes it: a text file of questions for each photo, beside the photo or
+/// in a separate folder.
 fn beside_photos(subset: &Path) -> Result<Vec<Question>> {
     let [images, texts] =
         if subset.join("images").is_dir() { ["images", "questions_answers_YN"] } else { ["", ""] };

@@ -23,7 +23,7 @@ pub use mme::Mme;
 pub use mmhal::{Judge, Mmhal};
 pub use pope::Pope;
 
-/// Named, in a fixed order. One that has nothing to count is NaN.
+/// Each score with its name, in a fixed order. A score that has nothing to count is NaN.
 pub type Scores = Vec<(String, f64)>;
 
 pub trait Benchmark {
@@ -31,7 +31,8 @@ pub trait Benchmark {
 
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64>;
 
-    /// The first that is a number decides the verdict, and more of it is better.
+    /// The first score that is not NaN decides the verdict, so higher must be better for it. CHAIR
+    /// is the exception.
     fn scores(&self, counts: &[f64]) -> Scores;
 
     fn glossary(&self) -> glossary::Glossary;

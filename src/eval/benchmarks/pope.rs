@@ -12,7 +12,7 @@ use crate::files::read_records;
 use crate::labels::Id;
 
 pub struct Pope {
-    /// One for each file, if there are several.
+    /// A name for each file of questions. They are shown only if there are several.
     subsets: Vec<String>,
     truths: Vec<(usize, Label)>,
 }

@@ -105,7 +105,7 @@ impl<'a> Report<'a> {
         })
     }
 
-    /// With its headings.
+    /// The scores as lines of cells. The first line and the first column are headings.
     fn table<T: Default>(
         &self,
         heading: impl Fn(&str) -> T,
@@ -133,7 +133,7 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Ratings run from 0 to 6, and need a further digit.
+/// A score as text. MMHal's ratings run only from 0 to 6, so they get a second decimal.
 fn figure(value: f64, score: &str) -> String {
     if value.is_nan() {
         "-".into()

@@ -15,7 +15,7 @@ use crate::eval::benchmarks::Chair;
 use crate::eval::by_photo;
 use crate::prompt::ImageFile;
 
-/// The first ones, so that they are not picked for what they show.
+/// The page shows the first photos, so that its examples are not picked to look good or bad.
 const PHOTOS_SHOWN: usize = 30;
 const QUESTIONS_SHOWN: usize = 6;
 
@@ -43,7 +43,7 @@ impl Report<'_> {
             "plot": self.benchmark.axes().and_then(|axes| plot(&self.comparison, axes)),
             "photos": Value::from_iter(by_photo(self.items).iter().take(PHOTOS_SHOWN).map(|group| self.example(group))),
         });
-        // The name's ending turns escaping on.
+        // minijinja escapes HTML because the name ends in `.html`.
         Ok(minijinja::Environment::new().render_named_str(
             "page.html",
             include_str!("page.html"),
@@ -70,7 +70,8 @@ impl Report<'_> {
     }
 }
 
-/// The text in pieces, each with whether it is invented if it names an object.
+/// Splits the text at its mentions of objects. A mention comes with whether it is invented, and
+/// other text with `None`.
 fn pieces(text: &str, marks: Vec<(Range<usize>, bool)>) -> Vec<(&str, Option<bool>)> {
     let mut pieces = Vec::new();
     let mut at = text.len() - text.trim_start().len();

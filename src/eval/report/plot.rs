@@ -9,7 +9,7 @@ const ACROSS: [f64; 2] = [50.0, 620.0];
 const UP: [f64; 2] = [330.0, 15.0];
 
 pub fn plot(comparison: &Comparison, [x_name, y_name]: [&str; 2]) -> Option<Value> {
-    // A cut control lies on the curve.
+    // Cut controls get no point of their own, since they lie on the baseline's curve.
     let rows = comparison
         .rows
         .iter()
