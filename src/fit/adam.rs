@@ -21,7 +21,7 @@ pub struct Adam {
 }
 
 impl Adam {
-    /// From no shift at all.
+    /// Starts from zero directions, which shift nothing.
     pub fn new(shape: CacheShape) -> Self {
         let zeros = vec![0.0; 4 * shape.dims().iter().product::<usize>()];
         Self { weights: zeros.clone(), mean_gradient: zeros.clone(), mean_square: zeros, steps: 0 }
@@ -54,7 +54,8 @@ impl Adam {
             self.weights[index] -= rate * (*mean / mean_bias) / spread;
         }
         for head in self.weights.chunks_mut(shape.head_dim) {
-            // With room for rounding, so that the file always opens.
+            // Stay just under the limit, so that rounding cannot make a file that is refused when
+            // read.
             let shortening = (0.99 * MOST_WEIGHT / length(head)).min(1.0);
             head.iter_mut().for_each(|weight| *weight *= shortening);
         }

@@ -10,7 +10,8 @@ use crate::kernels::{Continuation, Push, moved, nudge};
 use crate::model::{Model, Stem};
 use crate::prompt::Prompt;
 
-/// Rewards are weighed by chances that are sharpened so, since greedy answers are what is served best.
+/// Rewards are weighted by the tokens' probabilities at this temperature. It is below 1 because the
+/// directions are meant above all for greedy answers.
 const TEMPERATURE: f64 = 0.7;
 
 /// A token whose logit is always this far below the best is left out of the loss.
@@ -20,8 +21,8 @@ const NEGLIGIBLE: f32 = 7.0;
 pub struct Learner(pub Model);
 
 impl Learner {
-    /// Of the lesson's loss. Both it and `weights` are the four weighted tensors of a direction file,
-    /// one after another.
+    /// The gradient of the lesson's loss. Both it and `weights` are the four weighted tensors of a
+    /// direction file, one after another.
     pub fn gradient(&self, lesson: &Lesson, weights: &[f32]) -> Result<Vec<f32>> {
         let directions = Var::from_tensor(&self.directions(weights)?)?;
         let gradients = self.loss(lesson, &directions)?.backward()?;
@@ -64,7 +65,8 @@ impl Learner {
 
     fn encodings(&self, lesson: &Lesson) -> Result<Vec<Tensor>> {
         let Some(known) = &lesson.encodings else { return self.0.encode_all(&lesson.prompt) };
-        // The engine opened its device apart from ours, so they come by way of the host.
+        // The engine opened the device separately from the learner, so its tensors are copied by
+        // way of the host.
         known.iter().map(|encoding| self.upload(moved(encoding, &Device::Cpu)?)).collect()
     }
 

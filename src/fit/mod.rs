@@ -1,5 +1,6 @@
-//! Learns directions by gradient, with the model frozen. In each round the model captions some photos
-//! under the directions so far, and they are moved toward the real objects and away from the invented.
+//! Learns directions by gradient, with the model frozen. In each round the model captions some
+//! photos under the directions so far, which are then changed to favour real objects over invented
+//! ones.
 
 mod adam;
 mod learner;
@@ -38,7 +39,7 @@ pub use teacher::Teacher;
 const PHOTOS_IN_A_ROUND: usize = 80;
 const PHOTOS_IN_A_STEP: usize = 3;
 
-/// It holds for the first third of the rounds, and then falls evenly toward zero.
+/// The rate holds for the first third of the rounds, and then falls evenly toward zero.
 const LEARNING_RATE: f32 = 0.004;
 
 const STATE_VERSION: u32 = 1;
@@ -46,12 +47,12 @@ const STATE_VERSION: u32 = 1;
 /// An answer that the model gave, with what is to change in it.
 pub struct Lesson {
     prompt: Arc<Prompt>,
-    /// Of the prompt's tiles, if the engine still had them all.
+    /// The tower's encodings of the prompt's tiles, if the image cache still had them all.
     encodings: Option<Vec<Tensor>>,
     /// At least one token.
     answer: Vec<u32>,
     rewards: Vec<Reward>,
-    /// What it costs to diverge from the plain model.
+    /// The weight, in the loss, of diverging from the plain model.
     pull: f64,
 }
 
@@ -73,11 +74,12 @@ struct State {
 }
 
 impl Fit<'_> {
-    /// It saves its state at `path` after each round, and resumes one that has the same `settings`.
+    /// Saves the state at `path` after each round, and resumes a saved one with the same
+    /// `settings`.
     pub fn run(&self, path: &Path, settings: Map<String, Value>) -> Result<Directions> {
         let mut state = self.resume(path, settings)?;
         let rounds_left = self.rounds.saturating_sub(state.rounds_done);
-        // Each photo is first captioned, and then learned from.
+        // Each photo counts twice: once when it is captioned, and once when it is learned from.
         let progress = Progress::new(2 * rounds_left * self.round_size(), "steps");
         while state.rounds_done < self.rounds {
             let by_photo = self.lessons(state.rounds_done, &state.adam, &progress)?;
@@ -128,7 +130,8 @@ impl Fit<'_> {
         order[number % self.photos.len()]
     }
 
-    /// Each photo's, in order. The engine answers them in batches.
+    /// The round's lessons, grouped by photo. Photos are asked about in parallel, so that the
+    /// engine can batch them.
     fn lessons(&self, round: usize, adam: &Adam, progress: &Progress) -> Result<Vec<Vec<Lesson>>> {
         let shift = &Shift::stored("fitted".into(), self.directions(adam));
         let numbers = round * self.round_size()..(round + 1) * self.round_size();

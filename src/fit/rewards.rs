@@ -1,4 +1,4 @@
-//! What each token that the model weighed is worth, by the object that it would have named.
+//! Rewards for the tokens that the model chose or nearly chose, by the objects that they name.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -10,13 +10,14 @@ use crate::kernels::Logprobs;
 use crate::prompt::Vocabulary;
 use crate::verify::{Finder, Name, Names};
 
-/// For naming an object that is there, and one that is not. Without the first, saying less would win.
-/// A judged one is worth more, since the model's doubt always costs it a share of the penalty.
+/// The rewards for naming a real object and an invented one. Without the first, saying less would
+/// win. A real object that the model judges is worth more than a labelled one, since the model's
+/// doubt always costs it a share of the penalty.
 const LABELLED_REAL: f32 = 0.3;
 const JUDGED_REAL: f32 = 0.5;
 const INVENTED: f32 = -1.0;
 
-/// The share of a penalty that naming the same object again brings. A reward comes only once.
+/// Naming an object again costs this share of its penalty, and earns no reward.
 const AGAIN: f32 = 0.2;
 
 /// After "There is also a", any object may be wrong. So the words before a name get this share of
@@ -24,11 +25,12 @@ const AGAIN: f32 = 0.2;
 const LEAD_IN: f32 = 0.7;
 const LEAD_IN_DECAY: f32 = 0.8;
 
-/// For each token that completes a run of this many for the second time.
+/// The penalty for each token that completes a run of `RUN` tokens that has come before.
 const REPEATING: f32 = -0.02;
 const RUN: usize = 7;
 
-/// For ending an answer of more than this many tokens, which would spare it all later risk.
+/// The penalty for ending the turn, at any place in an answer of more than `LONG_ANSWER` tokens.
+/// Otherwise the model would learn to avoid later penalties by stopping early.
 const ENDING: f32 = -0.3;
 const LONG_ANSWER: usize = 60;
 
@@ -39,7 +41,7 @@ const LEAST_CHANCE_TO_ASK: f32 = 0.08;
 const CONTEXT_BYTES: usize = 48;
 
 pub struct Reward {
-    /// In the answer.
+    /// The token's index in the answer.
     pub place: usize,
     pub token: u32,
     pub amount: f32,
@@ -115,7 +117,8 @@ impl<'a> Spotter<'a> {
         self.objects(&text).into_iter().find(is_own).map(|(_, object)| object)
     }
 
-    /// All of `verify`'s objects count, or the directions would learn only to shun the labelled words.
+    /// Objects that only `verify` knows count too, or the directions would learn just to avoid the
+    /// labelled words.
     fn objects(&self, text: &str) -> Vec<(Range<usize>, Object)> {
         let mut objects = Vec::new();
         if let Some((chair, item)) = self.labels {
@@ -154,7 +157,7 @@ impl Object {
 }
 
 impl Namings<'_> {
-    /// Those that the model must answer about the photo.
+    /// The questions that the model must answer about the photo, one for each unlabelled object.
     pub fn questions(&self) -> HashSet<String> {
         let question = |naming: &Naming| match &naming.object {
             Object::Judged(name) => Some(name.question()),

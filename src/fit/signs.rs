@@ -1,4 +1,5 @@
-//! Drawn pictures of words and prices. Few photos have any, and a fit on photos alone harms reading.
+//! Drawn pictures of words and prices. Few photos show text, and a fit on photos alone harms the
+//! model's reading.
 
 use font8x8::legacy::BASIC_LEGACY;
 use image::{Rgb, RgbImage, imageops};

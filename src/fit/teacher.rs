@@ -17,7 +17,7 @@ use crate::prompt::{Detail, Message, Picture, unpack_picture};
 use crate::service::{Conversation, Options, Said, Service};
 use crate::steering::Shift;
 
-/// Besides the user's own, so that the directions do not learn one prompt.
+/// These alternate with the user's own prompt, so that the directions are not tied to one prompt.
 const LONG_PROMPTS: [&str; 2] =
     ["Describe this image in detail.", "Write a detailed description of this photo."];
 const SHORT_PROMPTS: [&str; 3] = [
@@ -56,7 +56,7 @@ const AUTO_EVERY: usize = 13;
 const CAPTION_PULL: f64 = 0.03;
 const OTHER_PULL: f64 = 0.3;
 
-/// The tokens at each place that can be rewarded.
+/// How many of the likeliest tokens at each place can be rewarded.
 const ALTERNATIVES: usize = 20;
 
 pub struct Teacher<'a> {
@@ -69,7 +69,8 @@ pub struct Teacher<'a> {
 /// One photo's part of a round.
 pub struct Sitting<'a> {
     pub item: &'a Item,
-    /// How many came before it, which decides how it is asked.
+    /// How many sittings came before this one in the whole fit. That decides its prompts and
+    /// detail.
     pub number: usize,
     pub shift: &'a Shift,
 }
@@ -81,7 +82,7 @@ enum Exercise<'a> {
 }
 
 impl Teacher<'_> {
-    /// It reads the photo while it holds one of the `permits`.
+    /// The photo is unpacked while one of the `permits` is held, which limits the memory in use.
     pub async fn lessons(&self, sitting: &Sitting<'_>, permits: &Semaphore) -> Result<Vec<Lesson>> {
         let exercises = self.exercises(sitting);
         let permit = permits.acquire().await;

@@ -45,7 +45,7 @@ fn flat(tensor: Tensor) -> Vec<f32> {
     tensor.flatten_all().unwrap().to_vec1().unwrap()
 }
 
-/// That of `tools/fixtures/fitting.py`, less the tokens that the model lacks.
+/// The lesson of `tools/fixtures/fitting.py`, less the tokens that the model lacks.
 fn lesson(prompter: &Prompter) -> Lesson {
     let bytes = std::fs::read(format!("{FIXTURES}/pictures/one.png")).unwrap();
     let picture = Picture::Pixels(unpack_picture(&bytes).unwrap());
@@ -142,7 +142,7 @@ fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
         let gradient = learner.gradient(&lesson, &adam.weights).unwrap();
         adam.step(&gradient, LEARNING_RATE, shape);
     }
-    // One that overflowed is skipped.
+    // A gradient that overflowed is skipped.
     adam.step(&vec![f32::NAN; adam.weights.len()], LEARNING_RATE, shape);
     assert!(loss(&learner, &lesson, &adam.weights) < before - 1.0);
     let marks =
