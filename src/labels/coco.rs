@@ -46,12 +46,12 @@ struct Image {
 }
 
 impl Image {
-    /// Windows writes backslashes.
+    /// Files from Windows have backslashes in their paths.
     fn path(&self) -> PathBuf {
         self.file_name.replace('\\', "/").into()
     }
 
-    /// Without its folders.
+    /// The file's name, without its folders.
     fn name(&self) -> OsString {
         self.path().file_name().unwrap_or_default().into()
     }

@@ -21,7 +21,7 @@ const CLASSES_SHOWN: usize = 5;
 
 pub struct Labels {
     pub photos: Vec<Photo>,
-    /// In lower case, with spaces or hyphens between words. One that is empty is no class.
+    /// In lower case, with spaces or hyphens between words. An empty name stands for no class.
     pub categories: Vec<String>,
 }
 
@@ -30,7 +30,7 @@ pub struct Photo {
     pub path: PathBuf,
     pub captions: Vec<String>,
     pub objects: Vec<Object>,
-    /// As the labels give it, if they do.
+    /// Its width and height according to the labels, if they give them.
     size: Option<(u32, u32)>,
 }
 
@@ -41,7 +41,7 @@ pub struct Object {
 }
 
 enum Region {
-    /// The mask is parsed when it is used, since COCO's would take most of a gigabyte.
+    /// The mask stays unparsed until it is used, since all of COCO's would take most of a gigabyte.
     Pixels { mask: Option<Box<RawValue>>, bounds: Option<[f64; 4]> },
     /// A polygon, `x, y, x, y, …`, in shares of the photo's width and height.
     Relative(Vec<f64>),

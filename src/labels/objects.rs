@@ -9,7 +9,7 @@ use crate::files::read_lines;
 
 #[derive(Default)]
 pub struct Objects {
-    /// The first name of each.
+    /// The first name of each object.
     pub names: Vec<String>,
     /// The most words in a name.
     pub longest: usize,
@@ -17,7 +17,7 @@ pub struct Objects {
 }
 
 impl Objects {
-    /// COCO's 80, by our own list.
+    /// COCO's 80 objects, with the names in `objects.txt`.
     pub fn common() -> Self {
         let mut objects = Self::default();
         for line in include_str!("objects.txt").lines().filter(|line| !line.starts_with('#')) {
@@ -49,7 +49,8 @@ impl Objects {
         Self { longest: objects.longest.max(common.longest), ..objects }
     }
 
-    /// Adds the categories that no name stands for. Text may spell a hyphen as a space, or leave it out.
+    /// Adds an object for each category that is not yet a known name. Text may spell a category's
+    /// hyphen as a space, or leave it out.
     pub fn include(&mut self, categories: &[String]) {
         for name in categories.iter().filter(|name| !name.is_empty()) {
             let spellings = [name.replace('-', " "), name.clone(), name.replace('-', "")];

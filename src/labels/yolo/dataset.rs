@@ -38,7 +38,7 @@ impl Dataset {
         })
     }
 
-    /// Of all its splits. Small data sets often name one folder for two of them.
+    /// The photos of all the splits, as a set, since small data sets often name one folder for two.
     pub fn photos(&self) -> Result<BTreeSet<PathBuf>> {
         let mut photos = BTreeSet::new();
         for split in &self.splits {

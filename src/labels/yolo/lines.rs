@@ -6,7 +6,8 @@ use crate::labels::{Object, Region, rectangle};
 
 const BOX_NUMBERS: usize = 4;
 
-/// A polygon has at least three corners. A detector's box has one number more, its confidence.
+/// The fewest numbers in a polygon, which has at least three corners. A line of five is a box with
+/// a detector's confidence.
 const FEWEST_OF_A_POLYGON: usize = 6;
 
 pub struct Line {
@@ -14,7 +15,7 @@ pub struct Line {
     numbers: Vec<f64>,
 }
 
-/// What the long lines of a data set are.
+/// How to read a data set's lines that have more numbers than a box.
 #[derive(Clone, Copy)]
 pub enum Shape {
     Polygon,
@@ -22,7 +23,7 @@ pub enum Shape {
 }
 
 impl Line {
-    /// `names` is how many classes have one, and is zero if none were given.
+    /// `names` is the number of named classes, and is zero if no names were given.
     pub fn parse(text: &str, names: usize) -> Result<Self> {
         let mut fields = text.split_whitespace();
         // NumPy writes a class as `0.0`, or as `0.000000e+00`.

@@ -15,7 +15,7 @@ use crate::files::{has_extension, list, read_lines};
 use dataset::Dataset;
 use lines::{Line, Shape};
 
-/// As deep as `images/train` lies in a data set, with room to spare.
+/// How deep to search for photos. `images/train` is two folders down, so this leaves room to spare.
 const DEEPEST_FOLDER: usize = 4;
 
 /// A photo, and where its labels would be.
@@ -97,7 +97,7 @@ fn pairs_under(images: &Path, labels: &Path) -> Result<Vec<Pair>> {
     Ok(photos_under(images, 0)?.into_iter().map(pair).collect())
 }
 
-/// Those in the folder and under its subfolders, such as `train` and `val`.
+/// The photos in the folder and under its subfolders, such as `train` and `val`.
 fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     let mut entries = list(folder)?;
     entries
@@ -112,7 +112,8 @@ fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     Ok(photos)
 }
 
-/// A photo with no file has no objects. But a whole folder with none, such as `test`, is not labelled.
+/// A photo with no label file has no objects. But a folder with no label files at all, such as
+/// `test`, is unlabelled, so its photos are left out.
 fn in_labelled_folders(mut pairs: Vec<Pair>) -> Vec<Pair> {
     let folder = |pair: &Pair| pair.photo.parent().map(Path::to_owned);
     let labelled = pairs.iter().filter(|pair| pair.labels.exists());

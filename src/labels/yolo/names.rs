@@ -8,10 +8,10 @@ use anyhow::{Result, bail, ensure};
 use crate::files::read_with;
 use crate::labels::category_name;
 
-/// Far above any data set's, so that a stray number cannot ask for all memory.
+/// Far more classes than any data set has. The limit keeps a stray number from taking all memory.
 const MOST_CLASSES: usize = 1_000_000;
 
-/// One a line, in order, or each after its number.
+/// Reads one name a line, either in the order of the classes or each after its class's number.
 pub fn read(path: &Path) -> Result<Vec<String>> {
     read_with(path, |text| {
         let lines = Vec::from_iter(text.trim_end().lines().map(str::trim));
@@ -38,7 +38,8 @@ pub fn read(path: &Path) -> Result<Vec<String>> {
 fn numbered<'a>(lines: &[&'a str]) -> Option<Vec<(usize, &'a str)>> {
     let filled = lines.iter().filter(|line| !line.is_empty());
     let numbered: Vec<_> = filled.map(|line| split_number(line)).collect::<Option<_>>()?;
-    // As in `0 degrees` and `45 degrees`.
+    // Numbers with gaps and repeated names are part of the names, as in
+    // `0 degrees` and `45 degrees`.
     let has_gaps = numbered.iter().any(|&(number, _)| number > numbered.len());
     let names = HashSet::<_>::from_iter(numbered.iter().map(|&(_, name)| name));
     (!has_gaps || names.len() == numbered.len()).then_some(numbered)
