@@ -27,7 +27,7 @@ const TENSORS: [&str; 4] = ["image.key", "image.value", "text.key", "text.value"
 /// The provenance key that holds the model's fingerprint.
 pub const FINGERPRINT: &str = "model_fingerprint";
 
-/// The provenance key that lists the digests of the photos that they were made from.
+/// The provenance key that lists the digests of the photos that the directions were made from.
 pub const PHOTOS: &str = "photos";
 
 /// The provenance key that lists the digests of the photos that `pti tune` chose on.
@@ -108,7 +108,7 @@ impl Directions {
         self.provenance.get(key).into_iter().flat_map(|digests| digests.split(' '))
     }
 
-    /// Of the vectors, and of how they are read.
+    /// A digest of the vectors, and of whether they are weighted. The strengths are not part of it.
     pub fn digest(&self) -> String {
         let mut bytes = bytemuck::cast_slice(&self.vectors.concat()).to_vec();
         if self.is_weighted {
@@ -117,7 +117,7 @@ impl Directions {
         files::digest(&bytes)
     }
 
-    /// A zero direction shifts nothing.
+    /// Zeroes the directions outside `layers`, since a zero direction shifts nothing.
     pub fn only_layers(&self, layers: &RangeInclusive<usize>) -> Self {
         let layer = self.shape.kv_heads * self.shape.head_dim;
         let mut kept =
@@ -126,7 +126,7 @@ impl Directions {
         kept
     }
 
-    /// Directions that mean nothing, in the places where these are not zero, with the same weights.
+    /// Random directions for a control. They are zero where these are, and have the same weights.
     pub fn randomized(&self, seed: u64) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let mut random =

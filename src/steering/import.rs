@@ -10,11 +10,11 @@ use super::{Directions, Strengths};
 use crate::kernels::CacheShape;
 use crate::model::Archive;
 
-/// The paper's, for LLaVA-1.5-7B.
+/// The paper's strengths for LLaVA-1.5-7B.
 const STRENGTHS: Strengths =
     Strengths { image_key: 0.1, image_value: 0.6, text_key: 0.1, text_value: 0.6 };
 
-/// A file, and what to call it.
+/// A file's path, and its name for errors and provenance.
 type Source<'a> = (&'a Path, &'a str);
 
 pub fn import(image: Source, text: Source, model: String) -> Result<Directions> {

@@ -29,7 +29,7 @@ pub struct Strengths {
 }
 
 impl Strengths {
-    /// Those at which weighted directions are learned.
+    /// The strengths at which weighted directions are learned.
     pub const ONES: Self =
         Self { image_key: 1.0, image_value: 1.0, text_key: 1.0, text_value: 1.0 };
 }
@@ -122,7 +122,7 @@ pub struct Shift {
     pub strengths: Strengths,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layers: Option<Layers>,
-    /// Zero outside its layers.
+    /// These are zero outside `layers`.
     #[serde(skip)]
     pub directions: Arc<Directions>,
 }
@@ -134,7 +134,7 @@ impl Shift {
         Self { name, strengths, layers: None, directions: Arc::new(directions) }
     }
 
-    /// Toward directions that mean nothing, which cost as much as real ones.
+    /// A shift toward random directions, for timing: it costs as much as a real one.
     pub fn random(shape: CacheShape) -> Self {
         let vector =
             |_| (0..shape.dims().iter().product()).map(|_| rand::random_range(-1.0..1.0)).collect();
@@ -159,7 +159,8 @@ impl Shift {
         self.strengths != Strengths::default()
     }
 
-    /// What it may hold besides the loaded files.
+    /// The memory that it holds besides the loaded files: with `layers`, its own copy of the
+    /// vectors.
     pub fn bytes(&self) -> usize {
         let vectors = self.directions.vectors.iter().filter(|_| self.layers.is_some());
         vectors.map(|vector| size_of_val(&**vector)).sum()

@@ -20,8 +20,9 @@ pub fn direction(rows: &[Vec<f32>], components: usize) -> Vec<f32> {
     direction.iter().map(|&x| x as f32).collect()
 }
 
-/// Those with any variance, the widest first. Centred rows are never of full rank, and nalgebra's
-/// SVD can be off by a percent on such a matrix, so this decomposes the smaller Gram matrix.
+/// The axes that have any variance, the widest first. Centred rows are never of full rank, and
+/// nalgebra's SVD can be off by a percent on such a matrix, so this decomposes the smaller Gram
+/// matrix.
 fn principal_axes(centred: &DMatrix<f64>) -> impl Iterator<Item = DVector<f64>> {
     let is_wide = centred.nrows() < centred.ncols();
     let gram = if is_wide { centred * centred.transpose() } else { centred.tr_mul(centred) };
