@@ -16,9 +16,10 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 pub struct LocalFile {
     pub path: PathBuf,
-    /// What to call it in a file that others may get. It has no folder, password or query.
+    /// The file's name in errors and provenance. It has no local folder, password or query, since a
+    /// direction file may be shared.
     pub origin: String,
-    /// Removed when it is dropped.
+    /// A downloaded copy, which is deleted when this is dropped.
     _download: Option<NamedTempFile>,
 }
 

@@ -39,7 +39,7 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
-    /// Cuts the prompter's context to what the engine can hold.
+    /// Starts the engine, and cuts the prompter's context to what the KV cache can hold.
     pub fn start(
         &self,
         model: Model,

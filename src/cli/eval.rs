@@ -146,7 +146,8 @@ pub struct Common {
     trial: TrialArgs,
 }
 
-/// How a benchmark is run. The first three are as in its own scripts.
+/// What differs between benchmarks in how they are run. `id_key`, and the defaults for `tokens` and
+/// `photos`, follow each benchmark's own scripts.
 struct Custom {
     /// The key of the id in saved answers.
     id_key: &'static str,
@@ -154,7 +155,7 @@ struct Custom {
     photos: usize,
     has_random_control: bool,
     is_model_judged: bool,
-    /// Saved answers need no photos, but those that are asked for must be there.
+    /// Saved answers can be scored with no photos, but if `--images` is given it must have some.
     has_images_flag: bool,
 }
 
@@ -176,7 +177,8 @@ struct Answered {
     settings: Map<String, Value>,
 }
 
-/// Refuses flags that would be ignored. Their variables may be set for a server, so those pass.
+/// Refuses the main flags of a local model, which `--url` and `--answers` would ignore. Their
+/// environment variables pass, since they may be set for a server.
 pub fn check_flags(benchmark: &ArgMatches) -> Result<()> {
     let is_typed = |id: &str| benchmark.value_source(id) == Some(ValueSource::CommandLine);
     let ignored =

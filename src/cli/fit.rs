@@ -25,11 +25,12 @@ use crate::kernels::differentiable;
 use crate::prompt::{Detail, unpack_picture};
 use crate::steering::{Directions, SCORES, Shift, Strengths, TUNING};
 
-/// Directions are not confirmed if they lose more points of F1, or keep a smaller share of the words.
+/// Directions are not confirmed if they lose more points of F1 than this, or keep a smaller share
+/// of the unsteered length.
 const MOST_F1_LOSS: f64 = 1.0;
 const LEAST_LENGTH: f64 = 0.85;
 
-/// Of the share of a GPU that may be used. The rest is for gradients.
+/// The part of `--gpu-memory-fraction` for the weights and the KV cache. The rest is for gradients.
 const SHARE_FOR_WEIGHTS_AND_CACHE: f64 = 0.75;
 
 #[derive(clap::Args)]
@@ -133,7 +134,7 @@ fn check_picture(photo: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The unsteered one, the fitted one, and its control.
+/// The arms that confirm a fit: unsteered, fitted, and the fitted one's random control.
 fn arms(local: &Local, directions: &Directions) -> Vec<Arm> {
     let shift = Shift::stored("fitted".into(), directions.clone());
     let fitted = local.arm(shift.name.clone(), Some(shift), Extras::default());
@@ -155,7 +156,7 @@ fn shortfall(comparison: &Comparison) -> Option<&'static str> {
 }
 
 impl Args {
-    /// To learn from, and to confirm on.
+    /// Splits the photos into those to learn from and those to confirm on.
     fn split(&self, mut items: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
         // A damaged photo would otherwise end the fit hours from now.
         items.retain(|item| match check_picture(&item.photo) {
@@ -166,7 +167,7 @@ impl Args {
             }
         });
         check_photos(&mut items)?;
-        // A copy of a photo on each side would confirm what was learned by heart.
+        // Drop duplicates: a photo on both sides would confirm what was merely learned by heart.
         let mut seen = HashSet::new();
         items.retain(|item| seen.insert(item.digest.clone()));
         items.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));

@@ -16,7 +16,7 @@ use crate::service::Service;
 pub struct Loaded {
     pub service: Arc<Service>,
     pub model: Identity,
-    /// The settings that cost nothing to find.
+    /// The settings that are known without reading the model's files again.
     description: Map<String, Value>,
 }
 

@@ -91,7 +91,8 @@ impl ModelArgs {
         self.load_on(|kernels| kernels)
     }
 
-    /// On what `adapt` makes of the chosen kernels.
+    /// Loads the model on the chosen kernels as wrapped by `adapt`. `pti fit` makes them
+    /// differentiable.
     pub fn load_on(
         &self,
         adapt: fn(Arc<dyn Kernels>) -> Arc<dyn Kernels>,

@@ -150,8 +150,8 @@ impl TrialArgs {
         })
     }
 
-    /// The questions about some of the photos, in a random order, and those about each of the rest.
-    /// More samples keep the earlier ones.
+    /// Draws photos at random. Returns the questions about those, and then the spare photos'
+    /// questions, grouped by photo. A larger `--samples` keeps the earlier draw, so a run can grow.
     pub fn draw(&self, items: &[Item], usual_photos: usize) -> (Vec<Item>, Vec<Vec<Item>>) {
         let questions = |photo: Vec<usize>| photo.into_iter().map(|at| items[at].clone()).collect();
         let mut photos: Vec<Vec<Item>> = by_photo(items).into_iter().map(questions).collect();
@@ -193,7 +193,7 @@ pub fn check_unique<'a>(what: &str, mut names: impl Iterator<Item = &'a String>)
     }
 }
 
-/// Directions fit the photos that they were made from better than others.
+/// Leaves out the photos that the arms' directions were made from, which would flatter them.
 pub fn leave_out_made_from(
     items: &mut Vec<Item>,
     arms: &[Arm],
@@ -218,8 +218,9 @@ pub fn tuning_photos(arms: &[Arm]) -> HashSet<&str> {
     shifts.flat_map(|shift| shift.directions.photos(TUNING_PHOTOS)).collect()
 }
 
-/// The best of many strengths looks better on those photos than it is. `tune` draws as `eval` does,
-/// so they may be the whole draw, and `spare` photos take their places.
+/// Replaces the photos that `pti tune` chose on with `spare` ones, since the best of many strengths
+/// looks better on them than it is. `tune` draws as `eval` does, so merely dropping them could
+/// leave none.
 pub fn replace_tuning_photos(
     items: &mut Vec<Item>,
     spare: Vec<Vec<Item>>,

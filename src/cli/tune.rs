@@ -73,7 +73,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (truth, items) = args.chair.read()?;
-    // So that a faulty arm is refused before the model loads.
+    // Called only so that a faulty arm is refused before the model loads.
     args.specs(GRID)?;
     let save = args.save()?;
     let (mut items, _) = args.trial.draw(&items, ChairArgs::PHOTOS);
@@ -84,7 +84,7 @@ pub fn run(args: Args) -> Result<()> {
     settings.insert("benchmark".into(), truth.benchmark_name().into());
     let mut run = Run::open(&args.out, settings)?;
     let library = &local.catalog.library;
-    // A built-in fitted file needs no tuning, so with no --directions it is the extracted one.
+    // With no --directions, tune the built-in extracted file, since a fitted one needs no tuning.
     let name = library.find(|own| !own.is_weighted || !args.trial.catalog.directions.is_empty());
     let default = name.map(|name| library.shift(Some(name), &Settings::default())).transpose()?;
     let is_weighted = default.as_ref().is_some_and(|shift| shift.directions.is_weighted);
@@ -165,7 +165,8 @@ pub fn run(args: Args) -> Result<()> {
     Ok(writeln!(out, "{outcome}\n{} now stores {}.", save.display(), shift.strengths)?)
 }
 
-/// In halves, to choose on and to report on. Photos that an earlier search chose on go to the first.
+/// Splits the photos into halves, to choose on and to report on. Photos that an earlier search
+/// chose on all go to the first.
 fn split<'a>(items: &'a mut [Item], arms: &[Arm]) -> Result<(&'a [Item], &'a [Item])> {
     let earlier = trial::tuning_photos(arms);
     let is_new = |item: &Item| !earlier.contains(&*item.digest);
@@ -180,7 +181,7 @@ fn split<'a>(items: &'a mut [Item], arms: &[Arm]) -> Result<(&'a [Item], &'a [It
     Ok((for_choice, for_report))
 }
 
-/// `arm` marks its objects.
+/// Fits a calibration to the labels, from the confidences of `arm`, which must ask for `mark`.
 fn calibrate(
     chair: &Chair,
     items: &[Item],
