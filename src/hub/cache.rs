@@ -94,7 +94,7 @@ fn make_link(blob: &Path, link: &Path) -> std::io::Result<()> {
     std::os::unix::fs::symlink(blob, link)
 }
 
-/// Windows keeps symbolic links for administrators.
+/// On Windows, only administrators may make symbolic links.
 #[cfg(not(unix))]
 fn make_link(blob: &Path, link: &Path) -> std::io::Result<()> {
     fs::hard_link(link.with_file_name(blob), link)

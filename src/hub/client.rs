@@ -21,7 +21,8 @@ const MOST_REDIRECTS: usize = 10;
 pub struct Client {
     model: Url,
     token: Option<String>,
-    /// Stops where the hub sends it to a file store, whose headers say less than the hub's own.
+    /// For look-ups. It does not follow a redirect to a file store, whose headers say less than the
+    /// hub's own.
     asker: reqwest::blocking::Client,
     fetcher: reqwest::blocking::Client,
 }
@@ -36,7 +37,7 @@ pub enum Listing {
 pub struct RemoteFile {
     pub name: String,
     pub commit: String,
-    /// On the hub itself, a hash of the contents. It is fit to be a file's name.
+    /// On the hub itself, a hash of the contents. It is safe to use as a file's name.
     pub etag: String,
     pub size: Option<u64>,
 }
@@ -102,7 +103,7 @@ impl Client {
         successful(send(request)?)
     }
 
-    /// The library drops the token where a redirect leaves the hub.
+    /// reqwest drops the token if a redirect leaves the hub, so a file store never sees it.
     fn request(
         &self,
         client: &reqwest::blocking::Client,
@@ -147,7 +148,7 @@ fn successful(response: Response) -> Result<Response, Setback> {
     Err(Setback::of_status(response.status(), response.headers(), cause))
 }
 
-/// Whether it can be a file's name, and lead nowhere else.
+/// Whether `text` is safe as a file's name: it cannot lead out of its folder.
 fn is_plain(text: &str) -> bool {
     (1..=128).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }

@@ -48,7 +48,7 @@ struct Download<'a> {
     client: &'a Client,
     file: &'a RemoteFile,
     partial: File,
-    /// Its position is the length of `partial`.
+    /// The bar's position doubles as the length of `partial`.
     bar: ProgressBar,
 }
 
@@ -77,7 +77,7 @@ impl<'a> Download<'a> {
         while !is_whole {
             let before = self.bar.position();
             is_whole = with_retries(PATIENTLY, || match self.fetch_rest() {
-                // A connection that brought something is worth another, however many it takes.
+                // Any progress resets the count of retries, so a large file survives many cuts.
                 Err(Setback::Passing(..)) if self.bar.position() > before => Ok(false),
                 outcome => outcome.map(|()| true),
             })?;
@@ -85,7 +85,8 @@ impl<'a> Download<'a> {
         Ok(self.partial.sync_all()?)
     }
 
-    /// A proxy's error page may come as a success. It must neither replace nor join what has arrived.
+    /// A proxy's error page may come as a success. It must neither replace nor join what has
+    /// arrived.
     fn fetch_rest(&mut self) -> Result<(), Setback> {
         let held = self.bar.position();
         // With no size to go by, a range could begin past the end.
@@ -135,8 +136,8 @@ fn cut_short(error: io::Error) -> Setback {
     Setback::Passing(cause, None)
 }
 
-/// The hub names a large file by its SHA-256, and a small one by git's hash. A mirror may use a plain
-/// SHA-1, or something that cannot be checked.
+/// The hub names a large file by its SHA-256, and a small one by git's hash. A mirror may use a
+/// plain SHA-1, or something that cannot be checked.
 fn has_hash(path: &Path, etag: &str) -> Result<bool> {
     let is_hex = etag.chars().all(|c| c.is_ascii_hexdigit());
     let is_named = |hash: String| hash.eq_ignore_ascii_case(etag);

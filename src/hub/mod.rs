@@ -11,14 +11,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cache::Cache;
 use client::{Client, Listing};
 
-/// Every checkpoint has it, so asking for it tells which commit a revision is.
+/// Every checkpoint has this file, so asking for it tells which commit a revision is.
 const FIRST_FILE: &str = "config.json";
 
 /// One commit of a model.
 pub struct Snapshot {
     cache: Cache,
     commit: String,
-    /// There is none offline.
+    /// `None` when `HF_HUB_OFFLINE` is set.
     client: Option<Client>,
 }
 
@@ -43,7 +43,7 @@ impl Snapshot {
         Ok(Self { cache, commit: first.commit, client: Some(client) })
     }
 
-    /// It has the files that were fetched so far.
+    /// The folder with the files that have been fetched so far.
     pub fn folder(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)
     }
@@ -88,7 +88,7 @@ fn is_set(flag: &str) -> bool {
     variable(flag).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
-/// One line, which ends with what to do.
+/// Rewords a failure of the network or the disk as one line, which ends with what to do.
 fn advise(error: anyhow::Error) -> anyhow::Error {
     let network = error.chain().find_map(|cause| cause.downcast_ref::<reqwest::Error>());
     let is_of_disk = error.root_cause().is::<std::io::Error>();
