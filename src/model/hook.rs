@@ -1,4 +1,5 @@
-//! Where others may read or change what the networks compute. Every tensor here is in f32.
+//! Hooks, through which decoding methods read or change what the networks compute. They get rows
+//! and scores in f32, whatever the kernels' type.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -21,7 +22,7 @@ pub trait Hook: Send + Sync {
         Ok(None)
     }
 
-    /// The last row, after the final norm.
+    /// Gets the sequence's last row, after the final norm.
     fn before_head(&self, _row: &Tensor, _: &mut Notes) -> Result<Option<Tensor>> {
         Ok(None)
     }
@@ -29,7 +30,7 @@ pub trait Hook: Send + Sync {
 
 /// Sees one tile. A plain tower has the hook `()`.
 pub trait TowerHook: Send + Sync {
-    /// Normalised pixels on the device, with a row for each patch, and channels last.
+    /// Gets normalised pixels on the device, with a row for each patch, and channels last.
     fn patches(&self, patches: Tensor) -> Result<Tensor> {
         Ok(patches)
     }
@@ -38,7 +39,8 @@ pub trait TowerHook: Send + Sync {
         Ok(None)
     }
 
-    /// After every layer, those of a second tower too. The kernels are free for other work.
+    /// Called after every layer, including SAM's in DeepSeek-VL. The kernels are then free, so the
+    /// hook may run other work on them.
     fn pause(&self) -> Result<()> {
         Ok(())
     }
@@ -48,7 +50,7 @@ impl TowerHook for () {}
 
 pub struct LayerOutput {
     pub index: usize,
-    /// Both are in the kernels' own type.
+    /// This and `output` are in the kernels' activation type.
     pub(super) before_mlp: Tensor,
     pub(super) output: Tensor,
 }
@@ -70,7 +72,8 @@ impl LayerOutput {
     }
 }
 
-/// Notes the last row of each layer. That of the last layer is normed, as transformers gives it.
+/// Notes the last row of each layer's output. For the last layer it is taken after the final norm,
+/// as in transformers.
 pub struct HiddenStates;
 
 impl Hook for HiddenStates {
@@ -99,7 +102,8 @@ impl Hooked {
         batch.narrow(0, self.rows.start, self.rows.len())
     }
 
-    /// Writes what `call` returns over the last of its rows in `batch`. Says whether there was any.
+    /// Calls the hook. Any rows that it returns overwrite the segment's last rows in `batch`.
+    /// Returns whether there were any.
     pub(super) fn apply(
         &self,
         batch: &Tensor,

@@ -7,7 +7,7 @@ use super::files::Weights;
 use super::hook::{LayerOutput, TowerHook};
 use crate::kernels::{Activation, Affine, Kernels, Linear, Norm, NormWeights, Projection};
 
-/// Puts a tensor where the kernels read it beside activations.
+/// Puts a tensor on the device, in the type of the activations.
 pub fn place(tensor: Tensor, kernels: &dyn Kernels) -> candle_core::Result<Tensor> {
     kernels.upload(&tensor.to_dtype(kernels.activation_dtype())?)
 }
@@ -19,7 +19,7 @@ pub fn affine(weights: &Weights, inputs: usize) -> Result<Affine> {
     Ok(Affine { weight: weights.get("weight", &[outputs, inputs])?, bias })
 }
 
-/// One product that gives the outputs of each in turn.
+/// Joins `parts` into one product, which gives their outputs one after another.
 pub fn join(parts: &[Affine]) -> Result<Affine> {
     let biases = Vec::from_iter(parts.iter().flat_map(|part| &part.bias));
     ensure!(
@@ -70,7 +70,7 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// A gated one always uses SiLU, whatever `activation` is.
+    /// A gated MLP always uses SiLU, whatever `activation` is.
     pub fn load(
         weights: Weights,
         inputs: usize,
@@ -111,7 +111,7 @@ pub struct LayerShape {
 }
 
 impl LayerShape {
-    /// Every head has keys and values of its own, and the heads fill the width.
+    /// A tower's shape: every head has keys and values of its own, and the heads fill the width.
     pub fn tower(width: usize, heads: usize, eps: f32, activation: Activation) -> Result<Self> {
         ensure!(width.is_multiple_of(heads), "a tower {width} wide cannot have {heads} heads");
         let head_dim = width / heads;
@@ -152,7 +152,7 @@ impl Layer {
         Self::around(weights, shape, qkv, output)
     }
 
-    /// With these projections before and after its attention.
+    /// A layer with `input` and `output` as the projections around its attention or recurrence.
     pub fn around(
         weights: &Weights,
         shape: LayerShape,
@@ -171,7 +171,7 @@ impl Layer {
         })
     }
 
-    /// For a tower, whose hook knows it as the layer at `index`.
+    /// Runs the whole layer, for a tower. `index` is the layer's number, for the hook.
     pub fn forward(
         &self,
         x: &Tensor,
@@ -190,7 +190,8 @@ impl Layer {
         hook.layer(&layer)?.unwrap_or(layer.output).to_dtype(x.dtype())
     }
 
-    /// The MLP, with the norm fused. It returns its output, and that output's norm by `next`.
+    /// Runs the MLP on what [`Self::mix`] returned. Returns the layer's output, and that output
+    /// normalised by `next`, which a GPU fuses with adding the residual.
     pub fn finish(
         &self,
         [x, normed]: &[Tensor; 2],
@@ -199,7 +200,7 @@ impl Layer {
         next.after(&*self.mlp.contract, &self.mlp.expand.forward(normed, None)?, x)
     }
 
-    /// All before the MLP. It takes and returns rows with their norm.
+    /// Runs the part before the MLP. It takes and returns the residual stream with its normed copy.
     pub fn mix(
         &self,
         [x, normed]: &[Tensor; 2],

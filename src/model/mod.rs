@@ -34,11 +34,12 @@ pub struct Options {
     /// A hub name or a folder.
     pub name: String,
     pub revision: Option<String>,
-    /// Replaces the checkpoint's.
+    /// Replaces the checkpoint's own template.
     pub chat_template: Option<PathBuf>,
     /// For models that read a picture at its own size.
     pub max_image_pixels: Option<u64>,
-    /// Reads `config.json` alone, and makes up the rest. The model then takes as long as the real one.
+    /// Reads `config.json` alone, and makes up the rest. This is for timing: the model runs as fast
+    /// as the real one.
     pub random_weights: bool,
     pub check_size: Option<SizeCheck>,
 }
@@ -60,11 +61,11 @@ pub struct Identity {
     pub name: String,
     /// A hash of some of its weights, which recognises a copy under another name.
     pub fingerprint: String,
-    /// Those of the checkpoint that it was loaded from.
+    /// The checkpoint's files that loading used.
     pub files: Vec<PathBuf>,
-    /// Of the layers that have keys and values.
+    /// The KV cache's shape, which leaves out any recurrent layers.
     pub shape: CacheShape,
-    /// Both are the decoder's.
+    /// The decoder's layers, including recurrent ones. `width` is the decoder's too.
     pub depth: usize,
     pub width: usize,
     pub tower: TowerShape,
@@ -94,16 +95,16 @@ pub struct Cache {
 
 /// The cache of one prompt's stem, as plain tensors in f32.
 pub struct Stem {
-    /// Both are `[layers, tokens, kv_heads, head_dim]`.
+    /// This and `values` are `[layers, tokens, kv_heads, head_dim]`.
     pub keys: Tensor,
     pub values: Tensor,
-    /// There is one.
+    /// Holds one state: that after the stem's last token.
     pub states: States,
 }
 
 /// The new tokens of several sequences, one after another.
 pub struct Batch<'a> {
-    /// Their ids, on the device.
+    /// The tokens' ids, on the device.
     pub tokens: Tensor,
     pub positions: Vec<Position>,
     pub segments: Vec<Segment<'a>>,
@@ -115,7 +116,7 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Segments are then to be added, with as many tokens in all.
+    /// The caller then adds segments, which together must cover all of `tokens`.
     pub fn new(tokens: Tensor) -> Self {
         Self {
             tokens,
@@ -144,7 +145,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// An empty object, if the checkpoint has none.
+/// The checkpoint's `generation_config.json`, or an empty object if it has none.
 pub fn generation_config(name: &str, revision: Option<&str>) -> anyhow::Result<serde_json::Value> {
     match files::Checkpoint::open(name, revision)?.first_of(&["generation_config.json"])? {
         Some(path) => crate::files::read_json(&path),
@@ -182,12 +183,12 @@ impl Model {
         &*self.kernels
     }
 
-    /// The logits in a row.
+    /// How many logits a row has, which may be more than the tokenizer has tokens.
     pub fn vocab_size(&self) -> usize {
         self.decoder.vocab_size
     }
 
-    /// What one sequence's state takes. It is zero if every layer attends.
+    /// The size of one sequence's recurrent state. It is zero if no layer is recurrent.
     pub fn state_bytes(&self) -> usize {
         self.decoder.recurrences.iter().map(|own| own.state_len() * size_of::<f32>()).sum()
     }
@@ -213,7 +214,8 @@ impl Model {
         prompt.tiles.iter().map(encode).collect()
     }
 
-    /// In one pass, for work that needs no scheduler. `tiles` are the prompt's own, encoded.
+    /// Computes the stem in one pass, for work that needs no scheduler. `tiles` are the prompt's
+    /// own, encoded.
     pub fn prefill_stem(
         &self,
         prompt: &Prompt,

@@ -32,13 +32,13 @@ pub struct Rope {
     theta: f32,
     /// For each frequency, the axis of a [`Position`] that it follows.
     axes: Vec<usize>,
-    /// For a prompt that is not stretched.
+    /// The frequencies for a prompt whose stretch is 1.
     frequencies: Vec<f32>,
 }
 
 impl Rope {
-    /// `theta` is the one from outside `config`, where older checkpoints keep it. The first `rotated`
-    /// values of each head are rotated.
+    /// `theta` is used if `config` has none, as older checkpoints keep it outside that object. The
+    /// first `rotated` values of each head are rotated.
     pub fn new(config: &RopeConfig, theta: f32, rotated: usize) -> Result<Self> {
         let theta = config.rope_theta.unwrap_or(theta);
         let count = rotated / 2;
@@ -62,7 +62,8 @@ impl Rope {
         let count = self.axes.len();
         let mut angles = Vec::with_capacity(positions.len() * count);
         for run in positions.chunk_by(|a, b| a.stretch == b.stretch) {
-            // Dynamic NTK scaling: the slowest frequency slows by the stretch, and the fastest not at all.
+            // Dynamic NTK scaling: the slowest frequency is divided by the stretch, and the fastest
+            // is unchanged.
             let stretched = (run[0].stretch > 1).then(|| {
                 let factor = f64::from(run[0].stretch).powf(count as f64 / (count as f64 - 1.0));
                 frequencies(self.theta * factor as f32, count)

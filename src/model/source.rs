@@ -28,7 +28,8 @@ impl<'a> Source<'a> {
         Ok(Self { config: checkpoint.json("config.json")?, checkpoint, options, kernels })
     }
 
-    /// The object at a JSON pointer of the config, over `defaults`, since configs are sparse.
+    /// The object at a JSON pointer of the config. `defaults` fill in the keys that it leaves out
+    /// or sets to null.
     pub fn section<T: DeserializeOwned>(&self, pointer: &str, mut defaults: Value) -> Result<T> {
         let section = self.config.pointer(pointer).and_then(Value::as_object);
         let section = section.with_context(|| format!("its config.json has no {pointer}"))?;
@@ -89,8 +90,8 @@ impl<'a> Source<'a> {
         )
     }
 
-    /// The user's, or else `ours`, which is for checkpoints that keep theirs in Python code, or
-    /// else the checkpoint's.
+    /// The user's template, or else `ours`, or else the checkpoint's. A family passes `ours` if its
+    /// checkpoints keep their prompt in Python code.
     pub fn template(&self, vocabulary: &Vocabulary, ours: Option<&str>) -> Result<ChatTemplate> {
         let source = match (&self.options.chat_template, ours) {
             (Some(path), _) => read_template(path)?,

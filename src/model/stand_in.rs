@@ -15,7 +15,7 @@ pub fn template(placeholder: &str) -> String {
     )
 }
 
-/// Every family's keys at once, at the published checkpoints' values.
+/// Image settings with the keys of several families at once. Each family reads those it needs.
 pub fn image_config(config: &Value) -> Value {
     let side = config["vision_config"]["image_size"].as_u64().unwrap_or(224);
     let mut settings = json!({
@@ -130,7 +130,8 @@ impl List {
         }
     }
 
-    /// Returns its width. What a config leaves out is as in Llama-2-7B, which is transformers' rule.
+    /// Returns the decoder's width. As in transformers, sizes that a config leaves out are those of
+    /// Llama-2-7B.
     fn decoder(
         &mut self,
         config: &Value,
@@ -246,7 +247,7 @@ impl List {
         Ok(4 * neck)
     }
 
-    /// Qwen-VL's.
+    /// Qwen-VL-Chat's tower and resampler.
     fn resampled_tower(&mut self, config: &Value, outputs: usize) -> Result<()> {
         let [count, width, patch] = numbers(config, ["layers", "width", "patch_size"])?;
         let hidden = (width as f64 * config["mlp_ratio"].as_f64().unwrap_or(4.0)) as usize;
@@ -267,7 +268,7 @@ impl List {
         Ok(())
     }
 
-    /// That of Qwen2.5-VL and later.
+    /// The tower of Qwen2.5-VL and later.
     fn native_tower(&mut self, config: &Value, outputs: usize, kind: &str) -> Result<()> {
         let is_qwen3 = kind != "qwen2_5_vl";
         let [width, hidden] = numbers(config, ["hidden_size", "intermediate_size"])?;

@@ -8,12 +8,13 @@ use crate::model::files::Weights;
 use crate::model::layers::{Layer, LayerShape, affine, join};
 
 pub struct Attention {
-    /// Its place among the layers of the KV cache.
+    /// Its index in the KV cache, which has no layers for the recurrent ones.
     cache_layer: usize,
     shape: LayerShape,
-    /// Of each query head, and of each key head.
+    /// The norm for each query head, and the norm for each key head.
     head_norms: Option<[Box<dyn Norm>; 2]>,
-    /// What computes the gates of its output from the layer's input, and what applies them.
+    /// The product that computes gates from the layer's input, and the operation that applies them
+    /// to attention's output.
     gating: Option<(Box<dyn Linear>, Box<dyn Gate>)>,
 }
 
@@ -86,7 +87,8 @@ impl Attention {
     }
 }
 
-/// All queries and all gates, from a product that has each head's query and then its gate.
+/// Splits a projection that gives each head's query and then its gate into one for all queries and
+/// one for all gates.
 fn part_gates(both: &Affine, shape: LayerShape) -> anyhow::Result<[Affine; 2]> {
     let LayerShape { heads, head_dim, .. } = shape;
     anyhow::ensure!(

@@ -16,9 +16,10 @@ pub struct Config {
     pub num_key_value_heads: Option<usize>,
     pub head_dim: Option<usize>,
     pub num_hidden_layers: usize,
-    /// One for each layer. With none, all attend.
+    /// One for each layer. With `None`, every layer is an attention layer.
     pub layer_types: Option<Vec<String>>,
-    /// With no `layer_types`, these say that the layers after so many attend within a window.
+    /// With no `layer_types`, this says that the layers after the first `max_window_layers` attend
+    /// within a sliding window.
     pub use_sliding_window: Option<bool>,
     pub max_window_layers: Option<usize>,
     pub hidden_act: String,
@@ -35,7 +36,7 @@ pub struct Config {
     /// Past this many tokens, queries grow with the logarithm of their position.
     #[serde(skip)]
     pub logn_length: Option<usize>,
-    /// Of the layers that do not attend.
+    /// The shape of the recurrent layers, if there are any.
     #[serde(skip)]
     pub recurrence: Option<RecurrenceShape>,
     /// Whether each head's query is followed by a gate for that head's output.
@@ -81,7 +82,7 @@ impl Config {
         self.rope_parameters.get_or_insert_with(|| self.rope_scaling.take().unwrap_or_default())
     }
 
-    /// All that can be found wrong with no weights.
+    /// Makes every check that needs no weights, so that a model is refused before the download.
     pub fn check(&self) -> Result<()> {
         let activation = &self.hidden_act;
         ensure!(

@@ -23,7 +23,7 @@ pub use config::Config;
 /// How a layer's tokens learn of those before them.
 enum Mixer {
     Attention(Attention),
-    /// With its place among the layers of [`States`].
+    /// The number is the layer's index in [`States`].
     Recurrence(usize, Box<dyn Recurrence>),
 }
 
@@ -39,7 +39,7 @@ pub struct Decoder {
     pub fingerprint: String,
     pub width: usize,
     pub vocab_size: usize,
-    /// One for each layer that does not attend.
+    /// The shape of each recurrent layer.
     pub recurrences: Vec<RecurrenceShape>,
     shape: LayerShape,
     rope: Rope,
@@ -52,7 +52,8 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Reads `text.*` and `lm_head`. With no `lm_head`, the embeddings serve as one. `config` has been checked.
+    /// Reads `text.*` and `lm_head`. With no `lm_head`, the embeddings serve as one. `config` must
+    /// have passed [`Config::check`].
     pub fn load(config: Config, checkpoint: &Weights) -> anyhow::Result<Self> {
         let weights = checkpoint.at("text");
         let kernels = checkpoint.kernels().clone();
@@ -213,7 +214,7 @@ fn load_layers(
     Ok(layers)
 }
 
-/// A GPU's kernel trusts these ids.
+/// A GPU's kernel does no bounds checks, so state ids are checked here.
 fn check_states(batch: &Batch, states: &States) -> Result<()> {
     let Some(layer) = states.0.first() else { return Ok(()) };
     let count = layer.dim(0)?;

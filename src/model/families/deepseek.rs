@@ -63,9 +63,9 @@ struct Parts {
     vision: VitConfig,
     fit: Fit,
     statistics: PixelStatistics,
-    /// The 7B's statistics for SAM. It takes the larger picture, which SigLIP's is made from.
+    /// Only the 7B has SAM. SAM reads the larger picture, and SigLIP reads a shrunken copy of it.
     sam_statistics: Option<PixelStatistics>,
-    /// How that copy is made in 8 bits. With none, it is made in floats.
+    /// The filter that shrinks SigLIP's copy in 8-bit pixels. With `None`, it is shrunk in floats.
     shrink: Option<Resampling>,
 }
 
@@ -109,7 +109,8 @@ pub fn load_original(source: &Source) -> Result<Family> {
     let template = source.template(&vocabulary, Some(include_str!("deepseek.jinja")))?;
 
     let weights = source.weights(&text, ORIGINAL_NAMES)?;
-    // Its code, not its config, gives SigLIP's settings. Each head is 64 wide.
+    // The original has SigLIP's settings in its Python code, and not in its config. Each head is 64
+    // wide.
     let [width] = weights.dims("vision.norm.weight")?;
     let vision = VitConfig {
         image_size: low.image_size,
@@ -235,7 +236,7 @@ impl ImageEncoder for Hybrid {
         let small = tiles.iter().map(|tile| self.shrunk(tile, kernels));
         let meanings =
             self.tower.forward(&small.collect::<candle_core::Result<Vec<_>>>()?, hook)?;
-        // One tile has enough rows for SAM to fill a GPU.
+        // SAM takes the tiles one at a time, since one has enough rows to fill a GPU.
         let finish = |(large, meaning): (&Tensor, &Tensor)| {
             let detail = self.halves[0].forward(&self.sam.forward(large, hook)?, None)?;
             let meaning = self.halves[1].forward(meaning, None)?;

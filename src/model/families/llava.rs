@@ -1,4 +1,4 @@
-//! LLaVA-1.5 as llava-hf publishes it: CLIP on the centre of the picture, and a two-layer projector.
+//! LLaVA-1.5 as llava-hf publishes it: CLIP on the picture's centre, and a two-layer projector.
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;

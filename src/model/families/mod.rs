@@ -37,7 +37,7 @@ pub(super) fn load(source: &Source) -> Result<Family> {
         let method = config[key]["quant_method"].as_str().unwrap_or("an unnamed method");
         bail!("it is quantised with {method}. {SUPPORTED}");
     }
-    // Several unlike models share some of these names.
+    // Different models share some `model_type`s, so their decoders and towers are checked too.
     let kind = text("/model_type").unwrap_or("unnamed");
     let decoder = text("/text_config/model_type");
     let has_llama = decoder.is_none_or(|decoder| decoder == "llama");

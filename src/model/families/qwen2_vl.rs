@@ -70,7 +70,7 @@ pub fn load(source: &Source) -> Result<Family> {
     assemble(source, text, vision)
 }
 
-/// `vision` has the defaults of its tower's config.
+/// `vision` holds the defaults for `vision_config`.
 pub fn assemble(source: &Source, text: decoder::Config, mut vision: Value) -> Result<Family> {
     vision["num_heads"] = json!(16);
     vision["spatial_merge_size"] = json!(2);

@@ -12,7 +12,7 @@ use crate::model::source::Source;
 /// Far above any real model's sizes, and so low that their products cannot overflow.
 const LARGEST: usize = 1 << 14;
 
-/// What its `text_config` has beyond a Llama's.
+/// The keys that Qwen3.5's `text_config` has beyond a Llama's.
 #[derive(Deserialize)]
 struct Config {
     full_attention_interval: usize,

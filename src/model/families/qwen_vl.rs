@@ -37,7 +37,7 @@ const RENAMES: &Renames = &[
     (".mlp.c_proj.", ".mlp.fc2."),
 ];
 
-/// Where text is cut before bytes are merged.
+/// The pre-tokeniser's pattern, which cuts text into pieces before bytes are merged.
 const PIECES: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
@@ -48,7 +48,7 @@ struct Config {
     max_position_embeddings: usize,
     layer_norm_epsilon: f32,
     rotary_emb_base: f32,
-    /// The length that it was trained at.
+    /// The context length that the model was trained at.
     seq_length: usize,
     use_dynamic_ntk: bool,
     use_logn_attn: bool,
@@ -98,7 +98,7 @@ fn vocabulary(source: &Source) -> Result<Vocabulary> {
         return source.vocabulary("<imgpad>", &[]);
     }
     let turn_ends = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
-    // Questions and answers mark up what they point at with these, so they count as text.
+    // Questions and answers use these tags to point at parts of a picture, so they are not special.
     let shown = ["<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"];
     let added: Vec<(String, bool)> = (turn_ends.map(|name| (name.into(), true)).into_iter())
         .chain((0..205).map(|index| (format!("<|extra_{index}|>"), true)))

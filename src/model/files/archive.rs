@@ -19,12 +19,12 @@ use safetensors::tensor::Metadata;
 use super::pickle;
 
 pub struct Archive {
-    /// With none, its tensors are noise.
+    /// `None` for `--random-weights`, whose tensors are noise.
     file: Option<File>,
     pub entries: HashMap<String, Entry>,
 }
 
-/// Where a tensor lies. The file holds all of it.
+/// Where a tensor lies in its file. The file has been checked to be long enough.
 pub struct Entry {
     pub dims: Vec<usize>,
     /// `None` if it is not of a float type that we read.
@@ -94,8 +94,8 @@ fn read_values<T: WithDType + Pod>(
     Ok(Tensor::from_vec(values, dims, &Device::Cpu)?)
 }
 
-/// Pieces of one stretch, as drawing billions of numbers would take minutes.
-/// Vectors are larger, since most are a norm's scale.
+/// Random weights, copied in pieces from one random buffer, as drawing billions of numbers would
+/// take minutes. A tensor of one dimension gets larger values, since most are a norm's scale.
 fn noise(dims: &[usize]) -> Result<Tensor> {
     static STRETCH: LazyLock<Vec<bf16>> = LazyLock::new(|| {
         (0..1 << 20).map(|_| bf16::from_f32(rand::random_range(-0.03..0.03))).collect()

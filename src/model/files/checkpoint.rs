@@ -39,12 +39,12 @@ impl Checkpoint {
         Ok(Self { folder: snapshot.folder(), snapshot: Some(snapshot), used })
     }
 
-    /// Every file that it has handed out.
+    /// Every file whose path has been asked for and found.
     pub fn into_used_files(self) -> Vec<PathBuf> {
         self.used.into_inner().into_iter().collect()
     }
 
-    /// One of `names`, which are alternatives, in order of preference.
+    /// The first of `names` that is on disk, or else the first that can be downloaded.
     pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
         let path = self.first_name(names)?.map(|name| self.folder.join(name));
         self.used.borrow_mut().extend(path.clone());
@@ -71,7 +71,8 @@ impl Checkpoint {
     }
 
     pub fn image_config(&self) -> Result<Value> {
-        // Transformers 5 nests them in the processor's config, where older releases have none.
+        // Transformers 5 nests the image settings in `processor_config.json`. Older releases keep
+        // them in `preprocessor_config.json`.
         let nested = |path: &Path| anyhow::Ok(read_json::<Value>(path)?["image_processor"].take());
         let has_nested =
             nested(&self.folder.join("processor_config.json")).is_ok_and(|own| !own.is_null());

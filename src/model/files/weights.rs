@@ -40,7 +40,7 @@ impl Weights {
         Self { all: Rc::new(Shards { archives, index, kernels }), prefix: String::new() }
     }
 
-    /// Of the whole checkpoint, in the kernels' type.
+    /// The size of the whole checkpoint, in the kernels' storage type.
     pub fn bytes(&self) -> u64 {
         let entries = self.all.archives.iter().flat_map(|archive| archive.entries.values());
         let count: usize = entries.map(|entry| entry.dims.iter().product::<usize>()).sum();

@@ -7,9 +7,9 @@ use super::Grid;
 #[derive(Clone, Copy)]
 pub enum Filter {
     Bilinear,
-    /// The corner samples keep their places.
+    /// PyTorch's `align_corners`: the corner samples keep their places.
     BilinearAligned,
-    /// Widened when it shrinks, so that every sample counts.
+    /// PyTorch's `antialias`: the filter widens when the grid shrinks, so that every sample counts.
     BilinearAntialiased,
     Bicubic,
 }
@@ -31,7 +31,7 @@ pub fn interpolate(x: &Tensor, from: Grid, to: Grid, filter: Filter) -> Result<T
 }
 
 impl Filter {
-    /// What each of `from` samples gives to the one at `index` of `to`.
+    /// The weight of each of the `from` input samples in output `index`, out of `to` outputs.
     fn weights(self, index: usize, from: usize, to: usize) -> Vec<f32> {
         let scale = from as f64 / to as f64;
         let centre = match self {

@@ -32,7 +32,7 @@ pub struct NativeConfig {
 pub struct NativeTower {
     config: NativeConfig,
     patches: Patches,
-    /// A square table with its side, stretched over each picture.
+    /// A square table of position embeddings, and its side. It is stretched over each picture.
     positions: Option<(Tensor, usize)>,
     frequencies: Vec<f32>,
     layers: Vec<Layer>,
@@ -164,7 +164,8 @@ impl NativeTower {
     }
 }
 
-/// One picture's patches go by window, then by token, so that both are runs of rows.
+/// The order of one picture's patches in the tower: by window, then by token, so that each window
+/// and each token is a run of rows.
 struct Order {
     patches: Grid,
     /// Each patch's row and column.
@@ -191,7 +192,7 @@ fn in_reading_order(rows: &Tensor, orders: &[Order]) -> Result<Vec<Tensor>> {
 
 /// Joins a token's patches into one row, and projects it.
 struct Merger {
-    /// Over each patch or over the joined row, as its width says.
+    /// Normalises each patch or the whole joined row, depending on `norm_width`.
     norm: Box<dyn Norm>,
     norm_width: usize,
     joined_width: usize,

@@ -54,7 +54,8 @@ pub struct Patches {
 impl Patches {
     pub fn load(weights: Weights) -> anyhow::Result<Self> {
         let filters = match weights.dims("weight") {
-            // For video. A picture is shown as identical frames, so their filters add up.
+            // These filters span several video frames. A picture counts as identical frames, so the
+            // frames' filters can be added up.
             Ok([width, _, frames, side, _]) => weights
                 .get("weight", &[width, 3, frames, side, side])?
                 .to_dtype(DType::F32)?

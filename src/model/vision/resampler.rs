@@ -17,7 +17,8 @@ pub struct Resampler {
     widen: Box<dyn Linear>,
     input_norm: Box<dyn Norm>,
     positions: Tensor,
-    /// Already projected. Rows of zeros follow, so that there is one for each key.
+    /// The learned queries, already projected. They are padded with rows of zeros, because the
+    /// tower's attention takes as many queries as keys.
     queries: Tensor,
     keys: Box<dyn Linear>,
     values: Box<dyn Linear>,

@@ -60,7 +60,7 @@ impl Sam {
         })
     }
 
-    /// The hook sees its patches alone, since the layers that it knows are those of the other tower.
+    /// The hook sees SAM's patches but not its layers, since the hook's layer numbers are SigLIP's.
     pub fn forward(&self, pixels: &Tensor, hook: &dyn TowerHook) -> Result<Tensor> {
         let run = |x: Tensor, blocks: &[Block]| {
             blocks.iter().try_fold(x, |x, block| {
@@ -73,7 +73,8 @@ impl Sam {
         let early =
             run(self.patches.forward(pixels, self.grid, Some(&self.positions), hook)?, first)?;
         let late = self.neck.forward(&run(early.clone(), rest)?, self.grid)?;
-        // All that follows is linear, so the two can be mixed here and go through it once.
+        // All that follows is linear, so the early and late outputs can be added here and go
+        // through it once.
         let x = (late + (self.early_neck.forward(&early, self.grid)? * self.early_weight)?)?;
         let side = 4 * self.output_grid;
         let x = interpolate(&x, (self.grid, self.grid), (side, side), Filter::Bilinear)?;
@@ -86,7 +87,8 @@ struct Block {
     heads: usize,
     /// The side of its windows, in patches.
     window: usize,
-    /// For rows and for columns: `[query's place, head_dim, key's place]`.
+    /// The relative position embeddings, for rows and for columns. Each is
+    /// `[query's place, head_dim, key's place]`.
     offsets: [Tensor; 2],
     attention: Box<dyn WindowAttention>,
 }
@@ -122,7 +124,8 @@ impl Block {
         let window = self.window;
         let across = grid.div_ceil(self.window);
         let padded = across * window;
-        // Windows hang over the edge, onto rows that are zero after the norm and are not masked.
+        // Windows may overhang the picture. SAM pads them with zeros after the norm, and does not
+        // mask the padding.
         let outside = self.layer.project(&x.narrow(0, 0, 1)?.zeros_like()?)?;
         let sources = (0..padded * padded).map(|at| match (at / padded, at % padded) {
             (row, column) if row < grid && column < grid => (row * grid + column) as u32,
@@ -164,7 +167,8 @@ impl Block {
             let dims = [&by_place.dims()[..4], &[window]].concat();
             products.reshape(dims)?.transpose(0, axis)?.reshape((rows, heads, window))
         };
-        // Attention divides by the root of the extended width, which is not ours.
+        // The kernel divides scores by the root of `extended`, so that is undone here, and the root
+        // of `head_dim` is used in its place.
         let queries =
             Tensor::cat(&[(&q / (head_dim as f64).sqrt())?, products(1)?, products(2)?], 2)?;
         let queries = (queries * (extended as f64).sqrt())?;

@@ -24,7 +24,7 @@ pub struct VitConfig {
 }
 
 impl VitConfig {
-    /// From transformers' names for CLIP and SigLIP, with or without their inner level.
+    /// From transformers' names for CLIP and SigLIP, with or without their inner `vision_model`.
     pub const RENAMES: [(&str, &str); 7] = [
         (".vision.vision_model.", ".vision."),
         (".vision.encoder.layers.", ".vision.blocks."),
@@ -44,7 +44,8 @@ pub struct Vit {
     side: usize,
     patches: Patches,
     positions: Tensor,
-    /// With its position added. It attends with the patches, and is left out of the output.
+    /// CLIP's class token, with its position added. It attends with the patches, and is left out of
+    /// the output.
     class_token: Option<Tensor>,
     pre_norm: Option<Box<dyn Norm>>,
     layers: Vec<Layer>,
