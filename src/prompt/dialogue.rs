@@ -11,7 +11,7 @@ use super::{Call, CallStyle, Content, Message, Notation, Role, Tool};
 
 pub struct Dialogue<'a> {
     pub turns: Vec<Turn<'a>>,
-    /// For the template to describe.
+    /// The tools for the template to describe. It is empty if a turn's text describes them.
     pub tools: &'a [Tool],
     pub variables: Option<&'a Map<String, Value>>,
 }
@@ -33,7 +33,7 @@ pub enum Part<'a> {
 pub struct Abilities {
     pub first_system_message: bool,
     pub later_system_messages: bool,
-    /// How it spells calls, if it renders tools with their results, in the tagged style.
+    /// How the template spells calls. `None` unless it renders both tools and tagged calls.
     pub tools: Option<Notation>,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Dialogue<'a> {
         dialogue
     }
 
-    /// About how much text it has, and no more than that.
+    /// A lower bound on the bytes of text in the rendered dialogue.
     pub fn least_bytes(&self) -> usize {
         let text = |part: &Part| match part {
             Part::Text(text) => text.len(),
@@ -113,7 +113,7 @@ impl<'a> Dialogue<'a> {
         }
         let list = Vec::from_iter(tools.iter().map(|tool| json(&tool.definition()))).join("\n");
         if let CallStyle::Bare = style {
-            // Put after the question, the list left SmolVLM choosing among tools by chance.
+            // The list goes before the question, or SmolVLM chooses among the tools by chance.
             let text = format!("Answer with a call in JSON. The functions are:\n{list}\n\n");
             let parts = &mut self.last_of_user().parts;
             let question = parts.iter().take_while(|part| matches!(part, Part::Image)).count();
@@ -145,7 +145,8 @@ impl<'a> Dialogue<'a> {
         self.give_to_user(is_dropped, "\n\n");
     }
 
-    /// Those turns join any of the user's beside them, since some templates want roles to alternate.
+    /// Makes the turns that `is_given` picks the user's. Each is merged with any user's turn beside
+    /// it, since some templates want roles to alternate.
     fn give_to_user(&mut self, is_given: impl Fn(usize, Role) -> bool, separator: &'static str) {
         let mut was_given = false;
         for (index, mut turn) in std::mem::take(&mut self.turns).into_iter().enumerate() {
@@ -162,7 +163,8 @@ impl<'a> Dialogue<'a> {
         }
     }
 
-    /// The last turn, which is added if need be. What is put there leaves earlier pictures cached.
+    /// The last turn, after adding a user's turn if the last is not one. Text that is put there
+    /// leaves the earlier turns, and their pictures, in the prefix cache.
     fn last_of_user(&mut self) -> &mut Turn<'a> {
         if self.turns.last().is_none_or(|turn| turn.role != Role::User) {
             self.turns.push(Turn::empty(Role::User));
@@ -195,7 +197,7 @@ impl Turn<'_> {
     }
 }
 
-/// In XML each argument has a name, so text that is no object is given one.
+/// In XML each argument needs a name, so arguments that are not an object are wrapped in one.
 fn renderable(call: &Call, notation: Notation) -> Cow<'_, Call> {
     if notation == Notation::Json || call.arguments.is_object() {
         return Cow::Borrowed(call);

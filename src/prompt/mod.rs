@@ -75,14 +75,15 @@ pub enum Content {
     Schema(Map<String, Value>),
     /// What the assistant thought before the rest of its message.
     Thought(String),
-    /// For the chat template. Any message may have them. If none has, the model does not think.
+    /// Variables for the chat template. Any message may have them. If none has, `enable_thinking`
+    /// is false.
     Variables(Map<String, Value>),
 }
 
 pub enum Picture {
     Encoded(ImageFile),
     Pixels(RgbImage),
-    /// From an earlier prompt, so it keeps the detail that it had there.
+    /// Already cut into tiles for an earlier prompt, so it keeps the detail that it had there.
     Arranged(Arc<Arrangement>),
 }
 
@@ -110,13 +111,14 @@ pub struct Prompt {
 
 /// A prompt as it is given, with no template around it.
 pub enum RawPrompt {
-    /// Nothing in it is special. `with_start` allows the start token, for a model that has one.
+    /// No special token is recognised in the text. `with_start` allows the start token, for a model
+    /// that has one.
     Text { text: String, with_start: bool },
-    /// All are in the vocabulary.
+    /// The caller has checked that every id is in the vocabulary.
     Tokens(Vec<u32>),
 }
 
-/// Where RoPE takes a token to be.
+/// A token's position, as RoPE sees it.
 #[derive(Clone, Copy)]
 pub struct Position {
     /// Time, row and column. They differ only within a tile that has `columns`.
@@ -131,7 +133,7 @@ pub struct Tile {
     /// If its tokens have positions in two dimensions, how many make a row.
     pub columns: Option<usize>,
     pub pixels: Arc<RgbImage>,
-    /// Of its size and final pixels, and so of every setting that produced them.
+    /// A hash of the tile's size and final pixels, which thus covers every setting that made them.
     pub hash: blake3::Hash,
 }
 

@@ -69,7 +69,8 @@ impl Prompter {
         self.with_pictures(messages, answer).map(|(prompt, _)| prompt)
     }
 
-    /// Gives each picture too, so that another prompt about it need not unpack, resize or hash it.
+    /// As `with_answer`, and also returns each picture's tiles, so that another prompt about a
+    /// picture need not unpack, resize or hash it.
     pub fn with_pictures(
         &self,
         messages: &[Message],
@@ -116,7 +117,7 @@ impl Prompter {
         Ok((self.prompt(tokens, tiles), arrangements))
     }
 
-    /// It may have no tokens.
+    /// A prompt with no chat template. The result may have no tokens.
     pub fn raw(&self, raw: RawPrompt) -> Result<Prompt, PromptError> {
         let tokens = match raw {
             RawPrompt::Tokens(tokens) => tokens,
@@ -148,13 +149,13 @@ impl Prompter {
         Ok(tokens)
     }
 
-    /// What the tower makes of a picture larger than any model reads.
+    /// A tile of the largest size, cut from a huge picture, for measuring the memory a step needs.
     pub fn largest_tile(&self) -> Result<Cut, PictureError> {
         let mut arrangement = self.layout.arrange(&RgbImage::new(4096, 4096), Detail::High, "")?;
         Ok(arrangement.cuts.swap_remove(0))
     }
 
-    /// Whether a prompt of this length leaves room for an answer.
+    /// Fails unless a prompt of this length leaves room for an answer.
     pub fn check_length(&self, tokens: usize) -> Result<(), PromptError> {
         if tokens < self.context_length { Ok(()) } else { Err(PromptError::TooLong { tokens }) }
     }

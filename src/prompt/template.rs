@@ -18,8 +18,8 @@ const RESERVED: [&str; 5] =
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    /// Before and after users' text while it is rendered. They are random, so nobody can type
-    /// them, and have no letters, so filters that change case leave them whole.
+    /// The markers that go before and after users' text while it is rendered. They are random, so
+    /// nobody can type them, and have no letters, so filters that change case leave them whole.
     fences: [String; 2],
 }
 
@@ -52,7 +52,7 @@ impl ChatTemplate {
         Ok(Self { environment, fences: std::array::from_fn(fence) })
     }
 
-    /// Finds them by rendering a few conversations, and looking for what was said.
+    /// Finds what this template shows, by rendering a few conversations and searching the result.
     pub(super) fn abilities(&self) -> Abilities {
         const SAID: &str = "31415926";
         const TAGGED: CallStyle = CallStyle::Tagged { opener: 0, notation: Notation::Json };
@@ -126,7 +126,7 @@ impl ChatTemplate {
 
     fn message(&self, turn: &Turn) -> Value {
         let mut parts = Vec::from_iter(turn.parts.iter().map(|part| self.part(part)));
-        // Templates read the first part without looking.
+        // Templates read a message's first part without checking that there is one.
         if parts.is_empty() {
             parts.push(self.part(&Part::Text("".into())));
         }
@@ -199,7 +199,8 @@ impl ChatTemplate {
     }
 }
 
-/// A template looks things up by plain words, so they need to be unfenced. No special token is one.
+/// Plain words are left unfenced, so that a template can compare them or use them as keys. That is
+/// safe, because no special token is a plain word.
 fn is_word(text: &str) -> bool {
     text.chars().all(|letter| letter.is_ascii_alphanumeric())
 }

@@ -31,7 +31,8 @@ impl ThoughtEnd {
     }
 }
 
-/// Some templates open a thought whatever they are asked. An empty one makes the model answer at once.
+/// Closes a thought that the template has opened, as some do even when asked not to. After an empty
+/// thought, the model answers at once.
 pub(super) fn close(rendered: &mut [Piece]) {
     if let Some(Piece::Markup(ending)) = rendered.last_mut()
         && ending.ends_with(OPENING)

@@ -7,28 +7,28 @@ use super::Vocabulary;
 /// A function that the client runs, when the model asks for it.
 #[derive(Clone)]
 pub struct Tool {
-    /// It has nothing that JSON would escape.
+    /// The name has no character that JSON would escape.
     pub name: String,
     pub description: Option<String>,
     /// The schema of its arguments.
     pub parameters: Map<String, Value>,
 }
 
-/// One that the model made earlier in the conversation.
+/// A call that the model made earlier in the conversation.
 #[derive(Clone)]
 pub struct Call {
     pub name: String,
-    /// An object, unless the client sent text that is none.
+    /// A JSON object, unless the client sent text that does not parse as one.
     pub arguments: Value,
 }
 
-/// Several calls are a line apart.
+/// How a model writes a call. Several calls are separated by a line break.
 #[derive(Clone, Copy)]
 pub enum CallStyle {
     /// Qwen's, with each call between tags. The model knows to write `opener` when it wants a tool.
     Tagged { opener: u32, notation: Notation },
-    /// For a model that was not trained to call tools, and so does only when it is made to. It
-    /// writes JSON.
+    /// For a model that was not trained to call tools, and so calls one only when a request forces
+    /// it to. It writes JSON.
     Bare,
 }
 
@@ -41,7 +41,7 @@ pub enum Notation {
 }
 
 impl Tool {
-    /// As chat templates expect it.
+    /// The tool's definition, in the form that chat templates expect.
     pub(super) fn definition(&self) -> Value {
         let mut function = json!({"name": self.name});
         if let Some(description) = &self.description {
@@ -80,7 +80,7 @@ impl CallStyle {
         }
     }
 
-    /// In JSON.
+    /// A whole call in JSON notation, with this style's tags around it.
     pub(super) fn spell(self, name: &str, arguments: &str) -> String {
         let [open, close] = self.tags();
         [open, Self::BEFORE_NAME, name, Self::BEFORE_ARGUMENTS, arguments, "}", close].concat()

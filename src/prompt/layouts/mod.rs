@@ -39,7 +39,7 @@ pub struct Arrangement {
 #[derive(Clone)]
 pub struct Cut {
     pub tokens: usize,
-    /// These three are as in [`super::Tile`].
+    /// This, `pixels` and `hash` are as in [`super::Tile`].
     pub columns: Option<usize>,
     pub pixels: Arc<RgbImage>,
     pub hash: blake3::Hash,

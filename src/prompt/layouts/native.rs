@@ -6,7 +6,7 @@ use super::resize::{Resampling, resize};
 use super::{Arrangement, Cut, ImageLayout, Size};
 use crate::prompt::{Detail, PictureError};
 
-/// The reference processor's limit.
+/// The largest ratio of the long side to the short one that the reference processor accepts.
 const THINNEST: u32 = 200;
 
 /// What `low` means in OpenAI's API.

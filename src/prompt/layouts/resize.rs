@@ -8,7 +8,7 @@ use image::RgbImage;
 
 use super::Size;
 
-/// Read from Pillow's numbers.
+/// Deserialised from Pillow's filter numbers, which image configs use.
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(try_from = "u8")]
 pub enum Resampling {

@@ -57,7 +57,7 @@ impl ImageFile {
         }
     }
 
-    /// At least one. An animation counts as its first frame.
+    /// The file's pages, of which there is at least one. An animation counts as its first frame.
     pub fn pages(
         bytes: Vec<u8>,
         most_pixels: u64,
@@ -124,7 +124,7 @@ pub fn unpack_picture(bytes: &[u8]) -> Result<RgbImage, PictureError> {
     ImageFile::open(bytes.into(), ImageFile::MOST_PIXELS)?.unpack()
 }
 
-/// Decoders panic on some files, and that is the file's fault.
+/// Image decoders panic on some files, so a panic is reported as a damaged file.
 fn guarded<T>(
     work: impl FnOnce() -> Result<T, PictureError> + UnwindSafe,
 ) -> Result<T, PictureError> {
@@ -133,7 +133,7 @@ fn guarded<T>(
 }
 
 fn orientation(decoder: &mut impl ImageDecoder) -> Result<Orientation, PictureError> {
-    // Some programs copy JPEG's prefix into other formats, whose decoders do not expect it.
+    // Some programs copy JPEG's `Exif` prefix into other formats, whose decoders do not expect it.
     let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
     match exif.strip_prefix(b"Exif\0\0").and_then(Orientation::from_exif_chunk) {
         Some(prefixed) => Ok(prefixed),
@@ -172,8 +172,9 @@ fn other_format(bytes: &[u8]) -> Option<&'static str> {
     marks.into_iter().find(|(mark, _)| has(mark)).map(|(_, name)| name)
 }
 
-/// The decoder would paint a missing part grey. Segments are stepped over, because a thumbnail
-/// in one has an end marker of its own, and the file's own may be followed by other data.
+/// Whether a JPEG file has its end marker. The image decoder would paint a missing part grey.
+/// Segments are stepped over, because a thumbnail in one has its own end marker. Checking the last
+/// bytes would not do, because other data may follow the marker.
 fn jpeg_has_end(mut bytes: &[u8]) -> bool {
     loop {
         let skip = match *bytes {

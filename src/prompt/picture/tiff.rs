@@ -30,7 +30,7 @@ fn is_big(bytes: &[u8]) -> bool {
     [b"II+\0", b"MM\0+"].iter().any(|mark| bytes.starts_with(*mark))
 }
 
-/// At least one.
+/// The file's pages, without thumbnails and masks. If it has only those, the first stands in.
 pub fn pages(bytes: &[u8]) -> Result<Vec<Page>, PictureError> {
     let mut file = Decoder::new(Cursor::new(bytes)).map_err(damaged)?;
     let mut pages = Vec::new();

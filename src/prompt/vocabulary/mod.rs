@@ -17,7 +17,8 @@ pub struct SpecialTokens<'a> {
     /// Stands for a picture.
     pub placeholder: &'a str,
     pub start: Option<&'a str>,
-    /// At least one. Templates know the first as `eos_token`.
+    /// The tokens that end a turn. There is at least one, and templates get the first as
+    /// `eos_token`.
     pub turn_ends: &'a [&'a str],
 }
 
@@ -93,7 +94,7 @@ impl Vocabulary {
         self.table.special_ids.binary_search(&token).is_ok()
     }
 
-    /// Text from the middle of a conversation, in which nothing is special.
+    /// Tokenises text from the middle of a conversation, in which nothing is special.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
         self.table.encoder.encode(text, false)
     }
@@ -106,7 +107,7 @@ impl Vocabulary {
         }
     }
 
-    /// Text that is a whole prompt, in which nothing is special.
+    /// Tokenises text that is a whole prompt, in which nothing is special.
     pub(super) fn encode_alone(&self, text: String, with_start: bool) -> Result<Vec<u32>> {
         match with_start {
             true => self.encode(&[Piece::Text(text)]),

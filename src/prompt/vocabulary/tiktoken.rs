@@ -10,7 +10,8 @@ use tokenizers::NormalizedString;
 
 use super::{PlainEncoder, SpecialTokens, Table, Vocabulary};
 
-/// It knows only the added tokens that users may type.
+/// The `CoreBPE` is given only the added tokens that users may type, so allowing all of its
+/// "special" tokens lets no real one through.
 impl PlainEncoder for CoreBPE {
     fn encode(&self, text: &str, _: bool) -> Result<Vec<u32>> {
         Ok(CoreBPE::encode(self, NormalizedString::from(text).nfc().get(), &self.special_tokens())?

@@ -36,7 +36,7 @@ impl Vocabulary {
         let read = || -> tokenizers::Result<Table> {
             let mut tokenizer = Tokenizer::from_file(path)?;
             tokenizer.with_padding(None).with_truncation(None)?.set_encode_special_tokens(true);
-            // Some files leave these unmarked, and then a user could type them.
+            // Some files do not mark these as special, and then a user could type them.
             let meaningful = names.turn_ends.iter().chain(&names.start).chain([&names.placeholder]);
             tokenizer.add_special_tokens(meaningful.map(|&name| AddedToken::from(name, true)))?;
             let opens_with_space = take_opening_space(&mut tokenizer)?;
@@ -61,7 +61,8 @@ impl Vocabulary {
     }
 }
 
-/// Whether the tokenizer puts a space before a prompt's start alone. If so, it stops doing that.
+/// Whether the tokenizer adds a space only at a prompt's start. If so, this turns that off, and
+/// [`Encoder`] adds the space instead.
 fn take_opening_space(tokenizer: &mut Tokenizer) -> tokenizers::Result<bool> {
     let Some(PreTokenizerWrapper::Metaspace(mut rule)) = tokenizer.get_pre_tokenizer().cloned()
     else {
