@@ -50,8 +50,8 @@ pub fn portable(device: Device, dtype: DType) -> Arc<dyn Kernels> {
     Arc::new(Portable { device, dtype, storage_dtype: dtype, quantizes: false })
 }
 
-/// Passes the same activations as `tuned`, so that the two can be mixed. Its cache is of the same
-/// type too, so that it takes the memory that was planned.
+/// Portable kernels with the activation type of `tuned`, so that the two can be mixed. The cache's
+/// type is the same too, so that a replaced cache takes the memory that was planned.
 pub fn portable_beside(tuned: &dyn Kernels) -> Arc<dyn Kernels> {
     Arc::new(Portable {
         device: tuned.device().clone(),

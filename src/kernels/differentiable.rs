@@ -14,13 +14,14 @@ use super::{
     Projection, Recurrence, RecurrenceWeights, WindowAttention,
 };
 
-/// `inner` does the multiplying both ways, so each weight is held a second time, transposed.
+/// `inner` does the products of both the forward and the backward pass, so each weight is held a
+/// second time, transposed.
 pub fn differentiable(inner: Arc<dyn Kernels>) -> Arc<dyn Kernels> {
     Arc::new(Differentiable(inner))
 }
 
-/// Ties `output` to the `input` that it was computed from behind candle's back. `backward` turns
-/// the gradient of the output into that of the input.
+/// Tells candle's autograd that `output`, which was computed outside it, depends on `input`.
+/// `backward` turns the gradient of the output into that of the input.
 pub(super) fn with_gradient(
     input: &Tensor,
     output: Tensor,
@@ -168,15 +169,16 @@ fn add(x: Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
     }
 }
 
-/// Every token's memory would take gigabytes. So they are computed again on the way back, for one
-/// layer at a time.
+/// A recurrence that is computed again in the backward pass, one layer at a time. Keeping its
+/// memory after every token would take gigabytes.
 struct Rescanned {
     inner: Box<dyn Recurrence>,
     portable: Arc<Scan>,
 }
 
 impl Recurrence for Rescanned {
-    /// A gradient goes back only through one sequence that goes on from the only state.
+    /// The gradient is right only for a batch of one sequence, which continues from the only state
+    /// in `states`.
     fn forward(&self, x: &Tensor, states: &Tensor, spans: &Tensor) -> Result<Tensor> {
         let input = x.detach();
         let before = states.force_contiguous()?;
@@ -213,7 +215,7 @@ impl Norm for RmsNorm {
         })
     }
 
-    /// Not in place, where candle would not see it.
+    /// Builds a new tensor, because candle's autograd would not see a write in place.
     fn of_heads(&self, x: &Tensor, heads: Range<usize>, head_dim: usize) -> Result<Tensor> {
         let all = x.reshape((x.dim(0)?, (), head_dim))?;
         let chosen = all.narrow(1, heads.start, heads.len())?.force_contiguous()?;

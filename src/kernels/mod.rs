@@ -131,7 +131,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Whether a decoder's layers do it outside the KV cache.
+    /// Whether this is an operation of the decoder's layers that does not touch the KV cache.
     pub fn is_of_layers(self) -> bool {
         matches!(self, Self::Product | Self::Norm | Self::Recurrence | Self::Gate)
     }
@@ -155,7 +155,7 @@ pub enum Projection {
     },
 }
 
-/// Read from the names that transformers' configs use.
+/// Deserialised from the names that transformers' configs use.
 #[derive(Clone, Copy, Debug, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
@@ -228,7 +228,7 @@ pub trait WindowAttention: Send + Sync {
     }
 }
 
-/// From queries, keys and values to what attention makes of them.
+/// Takes rows of queries, keys and values, and gives attention's output.
 pub type Attend<'a> = dyn Fn(&Tensor) -> Result<Tensor> + 'a;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -290,13 +290,14 @@ pub trait KvCache: Send {
     /// Caps the parts that attention cuts a context into, so that a small check takes every route.
     fn limit_splits(&mut self, _most: usize) {}
 
-    /// From one block to another, in order.
+    /// Copies each `(from, to)` pair of blocks, in order.
     fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()>;
 
     /// The PTI shift: up to four nudges, in order.
     fn shift(&mut self, nudges: &[Nudge]) -> Result<()>;
 
-    /// Does one operation in its portable form from now on, if this cache's layout allows that.
+    /// Does one operation in its portable form from now on. Returns false if this cache's layout
+    /// does not allow that.
     fn use_portable(&mut self, _: Operation) -> bool {
         false
     }
@@ -309,7 +310,8 @@ pub trait KvCache: Send {
 pub struct Nudge<'a> {
     pub part: Part,
     pub slots: &'a [u32],
-    /// `[layers, kv_heads, head_dim]`, flattened. A device keeps its copy while this lives.
+    /// `[layers, kv_heads, head_dim]`, flattened. A GPU keeps its uploaded copy while this `Arc`
+    /// lives.
     pub directions: &'a Arc<[f32]>,
     pub strength: f32,
     /// Whether each head's strength is multiplied by the length of its direction.
@@ -327,7 +329,7 @@ pub trait Pass {
     /// What a layer has stored at `slots`, as f32 `[slots, kv_heads, head_dim]`.
     fn recall(&self, layer: usize, part: Part, slots: &[u32]) -> Result<Tensor>;
 
-    /// Its segments on the device, as a [`Recurrence`] takes them.
+    /// The pass's segments on the device, as a [`Recurrence`] takes them.
     fn spans(&self) -> Result<Tensor>;
 }
 
@@ -336,7 +338,7 @@ pub struct Segment<'a> {
     /// Where its new tokens go in the sequence. Everything before them is in the cache.
     pub tokens: Range<usize>,
     pub blocks: &'a [BlockId],
-    /// Only a model with recurrent layers reads it.
+    /// The sequence's recurrent state. A model with no recurrent layers ignores it.
     pub state: StateId,
 }
 

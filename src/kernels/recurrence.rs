@@ -21,9 +21,10 @@ pub type StateId = u32;
 pub const LENGTH_EPS: f32 = 1e-6;
 
 pub trait Recurrence: Send + Sync {
-    /// A row of `x` holds its queries, keys, values and gates, then each head's share to write, and
-    /// then each head's time step. `states` is one layer's of [`States`], and is updated in place.
-    /// `spans` is a list of [`Span`] as words, no two of which have the same state.
+    /// A row of `x` holds its queries, keys, values and gates, then the logit of each head's
+    /// *share* (how far step 2 moves, the paper's β), and then each head's time step. `states` is
+    /// one layer of [`States`], and is updated in place. `spans` is a list of [`Span`] as words, no
+    /// two of which have the same state.
     fn forward(&self, x: &Tensor, states: &Tensor, spans: &Tensor) -> Result<Tensor>;
 }
 
@@ -44,16 +45,17 @@ pub struct RecurrenceWeights {
     pub shape: RecurrenceShape,
     /// `[heads, taps, head_channels]`, with the oldest token's tap first.
     pub filters: Tensor,
-    /// Both are `[heads]`. A memory is multiplied by `exp(-rate · softplus(time step + bias))`.
+    /// This and `step_biases` are `[heads]`. A memory is multiplied by
+    /// `exp(-rate · softplus(time step + bias))`.
     pub decay_rates: Tensor,
     pub step_biases: Tensor,
-    /// Of the output's norm, `[value_dim]`.
+    /// The scale of the output's norm, `[value_dim]`.
     pub scale: Tensor,
     pub eps: f32,
 }
 
 impl RecurrenceWeights {
-    /// With each tensor replaced, as by its copy on a device.
+    /// Applies `replace` to each tensor, for example to move it to a device.
     pub fn map(&self, replace: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
         Ok(Self {
             filters: replace(&self.filters)?,
@@ -66,7 +68,7 @@ impl RecurrenceWeights {
 }
 
 impl RecurrenceShape {
-    /// The queries, keys and values in a row, which are what is filtered.
+    /// The width of a row's queries, keys and values, which are the columns that are filtered.
     pub fn channels(self) -> usize {
         2 * self.key_heads * self.key_dim + self.outputs()
     }
@@ -79,7 +81,7 @@ impl RecurrenceShape {
         self.heads * self.value_dim
     }
 
-    /// Where the shares to write start in a row.
+    /// The column at which the heads' shares start in a row.
     pub fn first_share(self) -> usize {
         self.channels() + self.outputs()
     }
@@ -93,7 +95,7 @@ impl RecurrenceShape {
         [query..query + self.key_dim, key..key + self.key_dim, value..value + self.value_dim]
     }
 
-    /// Those of every head, one after another.
+    /// The [`Self::columns`] of every head, one after another.
     pub fn all_columns(self) -> impl Iterator<Item = u32> {
         (0..self.heads).flat_map(move |head| self.columns(head)).flatten().map(|at| at as u32)
     }
@@ -102,8 +104,8 @@ impl RecurrenceShape {
         2 * self.key_dim + self.value_dim
     }
 
-    /// A head's state starts with the earlier tokens that its filters see. It has its own copy of a
-    /// shared query and key, so that no head waits for another.
+    /// A head's state starts with the earlier tokens that its filters see. Each head keeps its own
+    /// copy of a shared query and key, so that no head waits for another.
     pub fn history_len(self) -> usize {
         (self.taps - 1) * self.head_channels()
     }
@@ -125,7 +127,7 @@ pub struct Span {
     pub first_row: u32,
     pub rows: u32,
     pub state: StateId,
-    /// The tokens that its state has seen. With none, the state's contents count as zeros.
+    /// How many tokens the state has seen. With none, the state's contents count as zeros.
     pub seen: u32,
 }
 
@@ -163,7 +165,7 @@ impl States {
         layers.iter().map(layer).collect::<Result<_>>().map(Self)
     }
 
-    /// From one state to another, in order.
+    /// Copies each `(from, to)` pair of states, in order.
     pub fn copy(&mut self, copies: &[(StateId, StateId)]) -> Result<()> {
         for layer in &self.0 {
             for &(from, to) in copies {

@@ -21,8 +21,8 @@ pub struct CacheCase {
     pub context: usize,
 }
 
-/// Each operation builds on those before it, so the first outcome that fails names the fault.
-/// Those in `portable` are replaced first.
+/// Each operation builds on those before it, so the first outcome that fails names the fault. The
+/// operations in `portable` are switched to their portable forms before the run.
 pub fn cache(kernels: &dyn Kernels, case: &CacheCase, portable: &[Operation]) -> Vec<Outcome> {
     let CacheCase { heads, kv_heads, head_dim, context } = case;
     let shape = format!("{heads} heads of {head_dim} over {kv_heads}, {context} tokens");
@@ -59,7 +59,8 @@ struct Run<'a> {
     kernels: &'a dyn Kernels,
     case: &'a CacheCase,
     cache: Box<dyn KvCache>,
-    /// Each sequence's blocks, which interleave and go backwards, and its length. Blocks 0 and 1 are spare.
+    /// Each sequence's blocks and length. The block ids are out of order, so that ignoring the
+    /// block table shows. Blocks 0 and 1 are spare.
     sequences: [(Vec<BlockId>, usize); 3],
     seed: u64,
 }
@@ -92,7 +93,8 @@ impl<'a> Run<'a> {
         self.whole_and_split([[1, 1, 1], [1, 1, 0], [1, 0, 0]])
     }
 
-    /// On a large GPU, steps this small would all be split as finely as can be.
+    /// Runs the steps with each context cut into at most one part, two, and any number. With no
+    /// such cap, a large GPU would split them all as finely as it can.
     fn whole_and_split(&mut self, steps: [[usize; 3]; 3]) -> Result<Vec<Tensor>> {
         let step = |(counts, most_splits)| {
             self.cache.limit_splits(most_splits);
@@ -110,8 +112,8 @@ impl<'a> Run<'a> {
         self.contents()
     }
 
-    /// One slot gets two nudges, one head has no direction, and the values' nudges are weighted.
-    /// Then a nudge has no slots, as that of the image has in a prompt of text alone.
+    /// One slot gets two nudges, one head has no direction, and the values' nudges are weighted. A
+    /// second shift has a nudge with no slots, like the image's nudge in a prompt of text alone.
     fn shift(&mut self) -> Result<Vec<Tensor>> {
         let directions = |seed| {
             let count = LAYERS * self.case.kv_heads * self.case.head_dim;
@@ -139,7 +141,7 @@ impl<'a> Run<'a> {
         self.contents()
     }
 
-    /// Three rows pad a graph of four, which is then replayed after another.
+    /// Three rows are padded to a graph of four, which is replayed again after a graph of one.
     fn replay(&mut self) -> Result<Vec<Tensor>> {
         self.cache.allow_replay(4);
         let steps =
@@ -172,7 +174,8 @@ impl<'a> Run<'a> {
             &random(self.seed, &[rows, (heads + 2 * kv_heads) * head_dim], 2.0)?,
             self.kernels,
         )?;
-        // Some steps rotate only part of each head. A graph keeps the share that it was recorded with.
+        // Some steps rotate only part of each head. Steps that may replay do not, since a graph
+        // keeps the number of pairs that it was recorded with.
         let is_partial = self.seed.is_multiple_of(2) && !may_replay;
         let pairs = if is_partial { head_dim.div_ceil(8) } else { head_dim / 2 };
         let rotation = random_rotation(self.seed + 100, rows, pairs)?;

@@ -53,7 +53,8 @@ impl Guard {
         if self.passes(shape, check) { &*self.tuned } else { &*self.portable }
     }
 
-    /// A graph can hold only tuned kernels.
+    /// Whether any operation of the decoder's layers was replaced. If so, graphs are turned off,
+    /// since a graph can hold only tuned kernels.
     fn has_portable_layers(&self) -> bool {
         let failures = self.failures.lock().expect("loading ends if a check panics");
         failures.values().flatten().any(|failed| failed.is_of_layers())
@@ -128,7 +129,8 @@ impl Kernels for Guard {
     fn kv_cache(&self, shape: CacheShape, heads: usize, blocks: usize) -> Result<Box<dyn KvCache>> {
         let case =
             CacheCase { heads, kv_heads: shape.kv_heads, head_dim: shape.head_dim, context: 135 };
-        // A fault spoils the later stages, so they run again once it is replaced.
+        // A faulty operation spoils the later stages, so the check runs again after each
+        // replacement.
         let failed = self.failures(format!("a cache of {shape} for {heads} heads"), || {
             let mut failed = Vec::new();
             while let Some(outcome) =

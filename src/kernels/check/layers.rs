@@ -5,7 +5,7 @@ use candle_core::{Device, Result, Tensor};
 use super::{ORACLE, Outcome, random, random_rotation, to_host, to_kernels, worst};
 use crate::kernels::{Affine, Kernels, Linear, NormWeights, Operation, Projection};
 
-/// Of a product's outputs, the portable form computes this many at each end, to stay quick.
+/// To keep the check quick, only this many of a product's first and last outputs are compared.
 const OUTPUTS_COMPARED: usize = 80;
 
 /// Runs `work` on `kernels` and on the oracle.

@@ -43,7 +43,7 @@ impl Outcome {
         };
         let is_int8 = kernels.precision() == Precision::Int8
             && matches!(operation, Operation::Product | Operation::TowerAttention);
-        // A dozen roundings or so. A wrong index or sign is off by about 1.
+        // This allows for about a dozen roundings. A wrong index or sign is off by about 1.
         let tolerance = match rounded_to {
             // A gate, or attention, has two products whose errors add up.
             _ if is_int8 => 0.25,
@@ -58,7 +58,7 @@ impl Outcome {
         self.error.as_ref().is_ok_and(|&error| error <= self.tolerance)
     }
 
-    /// Whether the kernel may be used. If not, it warns.
+    /// Whether the kernel may be used. Logs a warning if not.
     pub fn accept(&self) -> bool {
         let Self { operation, shape, .. } = self;
         let cause = match &self.error {
@@ -73,14 +73,16 @@ impl Outcome {
     }
 }
 
-/// The largest difference, relative to the expected value plus the typical one. A NaN is infinite.
+/// The largest difference, relative to the expected value's size plus the RMS of all expected
+/// values. A NaN counts as an infinite error.
 pub fn error(actual: &Tensor, expected: &Tensor) -> Result<f32> {
     if actual.dims() != expected.dims() {
         bail!("it gave {:?} for {:?}", actual.dims(), expected.dims());
     }
     let values = |tensor| to_host(tensor)?.flatten_all()?.to_vec1::<f32>();
     let (actual, expected) = (values(actual)?, values(expected)?);
-    // An activation's tail is a small difference of larger numbers, so it has a floor.
+    // `typical` has a floor, because an activation's tail is a small difference of larger numbers,
+    // and so has a large relative error.
     let typical =
         (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt().max(0.004);
     let errors = actual.iter().zip(&expected).map(|(a, e)| (a - e).abs() / (e.abs() + typical));
@@ -104,7 +106,8 @@ fn to_kernels(tensor: &Tensor, kernels: &dyn Kernels) -> Result<Tensor> {
     kernels.upload(&tensor.copy()?.to_dtype(kernels.activation_dtype())?)
 }
 
-/// Values in ±`scale`, a power of two. Every type holds them exactly, so all start from the same.
+/// Values in ±`scale`, which is a power of two. Every float type holds them exactly, so the kernels
+/// and the oracle get the same inputs.
 pub fn random(seed: u64, dims: &[usize], scale: f32) -> Result<Tensor> {
     let mut levels = vec![0i8; dims.iter().product()];
     ChaCha8Rng::seed_from_u64(seed).fill(&mut levels[..]);

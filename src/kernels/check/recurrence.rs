@@ -11,7 +11,8 @@ pub fn recurrence(kernels: &dyn Kernels, shape: RecurrenceShape) -> Outcome {
     let name = format!("{heads} heads of {key_dim} x {value_dim} over {key_heads}, {taps} taps");
     compare(Operation::Recurrence, name, kernels, |kernels| {
         let recurrence = kernels.recurrence(weights(shape)?)?;
-        // A sequence that begins must not read what is here, and none may touch the state between.
+        // The states start as noise, which a new sequence must ignore. State 1 is unused, and must
+        // not change.
         let states = kernels.upload(&random(1, &[3, shape.state_len()], 1.0)?)?;
         let steps = [[(2, 0..5), (0, 0..1)], [(0, 1..3), (2, 5..7)], [(2, 7..8), (0, 3..4)]];
         let mut results = Vec::new();

@@ -20,7 +20,7 @@ const FILTERS: [(f32, u32, f32, f32); 7] = [
     (1.0, u32::MAX, 0.0, 0.0),
 ];
 
-/// The error is the largest in a log-probability, or 1 if any token differs.
+/// The error is the largest difference in a log-probability, or 1 if any token differs.
 pub fn sampling(kernels: &dyn Kernels, vocabulary: usize) -> Outcome {
     let error = || {
         let logits = logits(vocabulary)?;
@@ -44,7 +44,7 @@ fn logits(vocabulary: usize) -> Result<Tensor> {
     (sum * 2.0)?.round()? / 2.0
 }
 
-/// Each takes a row's best token away, so that leaving one out shows.
+/// Adjustments that each displace a row's best token, so that a kernel that skips one fails.
 struct Lists {
     best_token: u32,
     biases: Vec<Bias>,
@@ -56,7 +56,8 @@ impl Lists {
         let leaders = best(logits, 3);
         let best_token = leaders[0].0;
         let bias = |(&(token, _), added): (&Scored, f32)| Bias { token, added };
-        // It stops short of a larger vocabulary, as a tokenizer may.
+        // The mask is shorter than a large vocabulary, since a tokenizer may have fewer tokens than
+        // the model has logits.
         let mut allowed = vec![0xdddd_dddd; (logits.len() / 40).max(1)];
         if let Some(bits) = allowed.get_mut(best_token as usize / 32) {
             *bits &= !(1 << (best_token % 32));

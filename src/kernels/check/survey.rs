@@ -15,7 +15,8 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
     }
 
     let mut outcomes = Vec::new();
-    // Every height of a CPU's strip, or several bands of rows.
+    // Small products get every row count that a CPU's microkernel has. Large ones get enough rows
+    // to be split among tasks.
     let every_height = Vec::from_iter(1..=13);
     let bands = vec![1, 301];
     let products = shapes(

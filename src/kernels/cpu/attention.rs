@@ -36,7 +36,7 @@ struct Task<'a> {
     /// The batch row of the segment's first token.
     first_row: usize,
     kv_head: usize,
-    /// Counted over the segment's tokens, then over the heads that share the KV head.
+    /// A query's index is `token * group + head`, where `group` heads share the KV head.
     queries: Range<usize>,
 }
 
@@ -154,8 +154,8 @@ impl<P: Path> Attention<'_, P> {
     }
 }
 
-/// The highest of one query's scores, which are every `stride`th line. Those from `visible` on
-/// are ruled out first.
+/// The highest of one query's scores, which are every `stride`th line. First it sets the scores
+/// from `visible` on to minus infinity.
 #[inline(always)]
 pub fn highest_score(scores: &mut [Line<f32>], stride: usize, visible: usize) -> f32 {
     let lines = scores.len().div_ceil(stride);
@@ -171,7 +171,8 @@ pub fn highest_score(scores: &mut [Line<f32>], stride: usize, visible: usize) ->
     highest.into_iter().fold(f32::NEG_INFINITY, f32::max)
 }
 
-/// Turns such scores into weights, and returns their sum.
+/// Turns one query's scores, laid out as for [`highest_score`], into weights, and returns their
+/// sum.
 #[inline(always)]
 fn softmax_numerators<P: Path>(
     scores: &mut [Line<f32>],
@@ -188,7 +189,7 @@ fn softmax_numerators<P: Path>(
         let Line(weights) = &mut weights[line * stride];
         for lane in 0..SIDE {
             let power = (scores[lane] - highest) * scale;
-            // The total is of the weights as they are stored, so cutting them short adds no bias.
+            // The total adds up the weights after truncation, so truncating adds no bias.
             weights[lane] = P::Left::truncate(if P::Right::DTYPE == DType::BF16 {
                 math::rough_exp2(power)
             } else {

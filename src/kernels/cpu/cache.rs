@@ -38,7 +38,8 @@ impl<P: Path> PackedCache<P> {
     fn append(&mut self, slot: usize, layer: usize, head: usize, part: Part, vector: &[f32]) {
         let first = self.first_chunk(slot, layer, head, part);
         let chunks = &mut self.chunks[first..][..self.layout.head_chunks()];
-        // Unused slots get a weight of zero, which would not hide an earlier owner's NaN.
+        // A block is cleared at its first slot. Attention multiplies unused slots by zero, which
+        // would not hide a NaN that an earlier sequence left there.
         if slot.is_multiple_of(SIDE) {
             chunks.fill(Chunk::zeroed());
         }

@@ -6,7 +6,8 @@ use half::{bf16, f16};
 
 use crate::kernels::{BLOCK_TOKENS, CacheShape, Part};
 
-/// Matrices are cut into squares of this side, padded with zeros. A cache block is one such side.
+/// Matrices are cut into squares of this side, padded with zeros. It equals the tokens in a cache
+/// block.
 pub const SIDE: usize = BLOCK_TOKENS;
 
 /// A number type that the microkernel can read.
@@ -71,7 +72,7 @@ impl Element for bf16 {
     }
 }
 
-/// Neighbouring values of one row.
+/// [`SIDE`] neighbouring values of one row.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 pub struct Line<T>(pub [T; SIDE]);
@@ -109,7 +110,8 @@ pub fn pack_row<T: Element>(left: &mut [Line<T>], rows: usize, row: usize, value
     );
 }
 
-/// A short last part has a call of its own, so that the others' constant length vectorises.
+/// Calls `work` on each `length` values. A shorter last part gets a separate call, so that the main
+/// loop has a constant length and vectorises.
 #[inline(always)]
 pub fn for_each_part(values: &[f32], length: usize, mut work: impl FnMut(usize, &[f32])) {
     let whole = values.len() / length;
@@ -121,8 +123,9 @@ pub fn for_each_part(values: &[f32], length: usize, mut work: impl FnMut(usize, 
     }
 }
 
-/// A square of a product's right side. Each column has one group for each step in depth, and the
-/// groups of one step are neighbours, so a vector load reads them.
+/// A square of a product's right side. *Depth* is the dimension that the product sums over. Each
+/// column is cut along it into groups of [`Element::GROUP`] values. All columns' groups at one
+/// depth are neighbours, so that a vector load reads them.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 pub struct Chunk<T>([[T; SIDE]; SIDE]);

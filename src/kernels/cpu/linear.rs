@@ -15,7 +15,8 @@ use super::paths::{InstructionSet, MOST_ROWS};
 use super::pool::Pool;
 use crate::kernels::{Activation, Affine, Linear, Projection};
 
-/// How much of the left side one task reuses for each panel. It has to stay in the L2 cache.
+/// The size of a *band*: the input rows that one task multiplies by each of its panels. A band has
+/// to stay in the L2 cache.
 const BAND_BYTES: usize = 256 * 1024;
 
 /// Enough tasks to even out a thread that is delayed, and few enough to keep reads sequential.
@@ -26,9 +27,10 @@ pub struct PackedLinear<M: Multiplier> {
     pool: Arc<Pool>,
     inputs: usize,
     outputs: usize,
-    /// A panel for each [`SIDE`] outputs. A gate's panel is followed by its partner's.
+    /// A *panel* holds the weights of [`SIDE`] outputs. In a gated product, each `gate` panel is
+    /// followed by the matching `up` panel.
     panels: Pages<M::Weights>,
-    /// Both have a line for each panel.
+    /// This and `biases` have a line for each panel.
     scales: Vec<Line<f32>>,
     biases: Vec<Line<f32>>,
     epilogue: Epilogue,
@@ -153,7 +155,8 @@ impl<M: Multiplier> PackedLinear<M> {
                 for (row, Line(sums)) in rows.zip(&mut sums) {
                     // SAFETY: the caller has these rows and columns alone.
                     unsafe {
-                        // The whole line apart, because a constant length compiles to two moves.
+                        // A whole line has its own arm, because a copy of constant length compiles
+                        // to a few moves.
                         match self.outputs - column {
                             SIDE.. => self.emit(product, row, column, sums),
                             rest => self.emit(product, row, column, &mut sums[..rest]),

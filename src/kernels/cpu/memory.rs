@@ -68,7 +68,7 @@ impl<T: Zeroable + Copy> Pages<T> {
     pub fn zeroed(len: usize) -> Result<Self> {
         let Some(bytes) = len.checked_mul(size_of::<T>()) else { bail!("out of address space") };
         let map = MmapMut::map_anon(bytes)?;
-        // Only a hint: a kernel without huge pages refuses it.
+        // Only a hint, which Linux refuses if it has no huge pages.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self { map, len, item: PhantomData })
@@ -96,7 +96,7 @@ impl<T> DerefMut for Pages<T> {
 pub struct Workspace(Vec<Line<f32>>);
 
 impl Workspace {
-    /// They hold whatever was here before. `T` has no padding.
+    /// Returns `len` items, with whatever the last user left in them. `T` must have no padding.
     pub fn items<T: AnyBitPattern>(&mut self, len: usize) -> &mut [T] {
         const { assert!(align_of::<T>() <= align_of::<Line<f32>>()) };
         let lines = (len * size_of::<T>()).div_ceil(size_of::<Line<f32>>());
@@ -117,7 +117,8 @@ pub struct Output {
     columns: usize,
 }
 
-// SAFETY: the only access through a shared reference is `write`, whose callers keep apart.
+// SAFETY: the only access through a shared reference is `write`, whose callers never write the same
+// elements.
 unsafe impl Sync for Output {}
 
 impl Output {

@@ -18,21 +18,21 @@ pub trait Panel<'a, T: 'a>: Iterator<Item = &'a T> + Clone {}
 
 impl<'a, T: 'a, I: Iterator<Item = &'a T> + Clone> Panel<'a, T> for I {}
 
-/// How a number type is read and multiplied in registers of type `V`, whose instructions every
-/// method needs. A piece of the left side is read a 32-bit word at a time. A piece of the right
-/// side is in steps, and each step has one group for each of [`SIDE`] columns.
+/// How a number type is read and multiplied in registers of type `V`. Every method needs a CPU with
+/// `V`'s instructions. A piece of the left side is read a 32-bit word at a time. A piece of the
+/// right side is in steps, and each step has one group for each of [`SIDE`] columns.
 pub trait Operands<V: Vector> {
     type Left;
     type Right: 'static;
     const GROUP_BYTES: usize = 4;
-    /// The words of the left side that one group meets.
+    /// How many words of the left side one group is multiplied by, each in a pass of its own.
     const PASSES: usize = 1;
     /// Whether a register has room for the sum of only one piece. If so, each piece begins at
     /// [`Operands::start`], and is added to a total in memory by [`Operands::drain`].
     const DRAINS: bool = false;
 
     /// # Safety
-    /// `groups` has one for each word, and is aligned to their total size.
+    /// `groups` points to one group for each word of `V`, and is aligned to their total size.
     #[inline(always)]
     unsafe fn load(groups: *const u8, _pass: usize) -> V {
         // SAFETY: passed on to the caller.
@@ -150,7 +150,7 @@ unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: u
         steps
     };
     let register_bytes = V::WORDS * O::GROUP_BYTES;
-    // Taking the passes apart lets AVX2 drop each register once it is widened.
+    // With the passes as the outer loop, AVX2 need not keep a register once it is widened.
     for pass in 0..O::PASSES {
         for step in 0..steps {
             // SAFETY: the caller has the instructions, and the assertions above bound and align

@@ -55,7 +55,7 @@ pub fn available(
     Ok(paths.into_iter().flatten().filter(move |kernels| kernels.precision() == precision))
 }
 
-/// `M` does the products with weights, and `P` all else.
+/// `M` does the products with weights and any int8 attention, and `P` all else.
 struct Tuned<P, M: Multiplier = P> {
     name: &'static str,
     path: P,
@@ -105,7 +105,7 @@ impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
 
     fn window_attention(&self, heads: usize, head_dim: usize) -> Result<Box<dyn WindowAttention>> {
         let pool = self.pool.clone();
-        // A smaller head would be padded, and gain nothing.
+        // A head of less than `int8::DEPTH` would be padded, and gain nothing from int8.
         if M::HAS_STEP_FOR_EACH_PIECE && head_dim >= int8::DEPTH {
             let set = self.product_set;
             return Ok(Box::new(int8::Int8Windows::<M> { set, pool, heads, head_dim }));

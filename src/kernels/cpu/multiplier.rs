@@ -8,14 +8,14 @@ use super::layout::{Chunk, Line, SIDE, for_each_part, pack_row};
 use super::paths::{InstructionSet, Path};
 use crate::kernels::Precision;
 
-/// Room for one row, which is kept from row to row.
+/// Room for one transformed row. It is reused, to spare an allocation for each row.
 pub type Scratch = Vec<Piece>;
 
-/// What a row's levels stand for, where the whole row has one step.
+/// Turns a row's int8 levels back into values, where the whole row has one quantisation step.
 #[derive(Clone, Copy, Default)]
 pub struct Scale {
     pub step: f32,
-    /// Of the levels. It cancels the offset of the weights.
+    /// The sum of the row's levels, which is needed to cancel the offset of the weights.
     pub sum: i32,
 }
 
@@ -23,12 +23,12 @@ pub trait Multiplier: Copy + Send + Sync + 'static {
     const PRECISION: Precision;
     /// How many values of a row are packed together.
     const DEPTH: usize;
-    /// Whether it can round a softmax's weights. With one step for a whole row, a single large
-    /// weight would round the many small ones to zero.
+    /// Whether each piece of an input row has its own quantisation step. Attention in int8 needs
+    /// that: with one step for a row, a large softmax weight would round the small ones to zero.
     const HAS_STEP_FOR_EACH_PIECE: bool = false;
     type Set: InstructionSet;
     type Inputs: AnyBitPattern + Send + Sync;
-    /// The same part of the weights of [`SIDE`] outputs.
+    /// `DEPTH` weights for each of [`SIDE`] outputs.
     type Weights: Copy + Zeroable + Send + Sync;
 
     /// Writes one row of a left side that is laid out as `[depth][rows]`.

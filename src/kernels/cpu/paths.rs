@@ -65,7 +65,8 @@ macro_rules! features {
     };
 }
 
-/// Runs the microkernel that has as many rows as `sums`. Each is given as rows x registers in a row.
+/// Runs the microkernel that has as many rows as `sums`. Each microkernel is listed as its rows x
+/// its registers of sums for each row.
 macro_rules! run_microkernel {
     ($set:ident, $operands:ty, ($($rows:literal x $width:literal),+), $left:expr, $right:expr, $sums:expr) => {
         match $sums.len() {

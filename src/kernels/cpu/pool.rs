@@ -15,7 +15,7 @@ use super::memory::Workspace;
 const STAY_WARM: Duration = Duration::from_millis(2);
 
 pub struct Pool {
-    /// For the operation that is running.
+    /// Scratch memory for the operation that is running.
     pub workspace: Mutex<Workspace>,
     shared: Arc<Shared>,
     /// Locked for the length of a job, so that there is only ever one.

@@ -1,5 +1,5 @@
-//! Gated DeltaNet. A task takes one head through all of a sequence's new tokens, so that its memory
-//! stays in the core's own cache.
+//! Gated DeltaNet. A task takes one head through all of a sequence's new tokens, so that the head's
+//! memory stays in the core's own cache.
 
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ impl<P: Path> HeadScan<P> {
         })
     }
 
-    /// `spans` are in the order of their states.
+    /// A task for each head of each span. `spans` must be sorted by state.
     fn tasks<'a>(&self, spans: &[Span], states: &'a mut [f32]) -> Result<Vec<Task<'a>>> {
         let mut states = states.chunks_mut(self.shape.state_len());
         let mut passed = 0;
@@ -101,7 +101,8 @@ impl<P: Path> HeadScan<P> {
         }
     }
 
-    /// The row then joins the history, in place of the oldest.
+    /// Filters one head's query, key and value into `filtered`. The row then joins `history`, and
+    /// the oldest one leaves it.
     #[inline(always)]
     fn filter(&self, head: usize, row: &[f32], history: &mut [f32], filtered: &mut [f32]) {
         let width = filtered.len();
@@ -136,7 +137,7 @@ impl Update<'_> {
         }
     }
 
-    /// So few columns that their sums stay in registers.
+    /// Updates `COUNT` columns of the memory, which are few enough to be summed in registers.
     #[inline(always)]
     fn apply_to_columns<const COUNT: usize>(
         &self,

@@ -36,14 +36,14 @@ fn transforming_to(levels: &Tensor) -> Result<Tensor> {
     levels.reshape(((), DEPTH))?.matmul(&inverse)?.reshape(levels.shape())
 }
 
-/// Of the product of two matrices that are given by their transforms.
+/// The error in the product of two matrices, which are given as their transforms.
 fn int8_error(kernels: &dyn Kernels, x: &Tensor, weight: &Tensor) -> Result<f32> {
     let dense = Affine { weight: transforming_to(weight)?, bias: None };
     let linear = kernels.linear(Projection::Dense(dense, Activation::Identity))?;
     error(&linear.forward(&transforming_to(x)?, None)?, &x.matmul(&weight.t()?)?)
 }
 
-/// Its rows have sizes that differ by powers of two.
+/// A matrix of these levels, whose rows are scaled by different powers of two.
 fn matrix(rows: usize, columns: usize, level: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
     let value = |index: usize| {
         let row = index / columns;

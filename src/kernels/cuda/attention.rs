@@ -56,7 +56,7 @@ pub struct PagedPass<'a> {
     pub planes: &'a [[Tensor; 2]],
     pub plan: Tensor,
     pub layout: Layout,
-    /// Decides only how finely contexts are split.
+    /// Used only to choose how many parts each context is split into.
     pub longest_context: usize,
 }
 
@@ -200,7 +200,7 @@ impl Windows {
         Ok(out)
     }
 
-    /// All queries, all keys, then all values.
+    /// Returns the rotated queries, the rotated keys and the values, as `[3, rows, width]`.
     fn rotate(&self, qkv: u64, rows: usize, [cos, sin]: &[Tensor; 2]) -> Result<Tensor> {
         let gpu = &self.gpu;
         let heads = self.heads;

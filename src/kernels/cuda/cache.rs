@@ -28,7 +28,8 @@ pub struct PagedCache {
     most_splits: usize,
     portable: Cache,
     replaced: Vec<Operation>,
-    /// The device's copies, with each head's direction of length one.
+    /// The directions that have been uploaded, each kept while the host's copy lives. Unless they
+    /// are weighted, each head's direction is scaled to length one.
     directions: Vec<(Weak<[f32]>, Tensor)>,
 }
 
@@ -51,7 +52,7 @@ impl PagedCache {
         self.replaced.iter().any(|operation| operations.contains(operation))
     }
 
-    /// The kernels trust these ids.
+    /// The kernels do no bounds checks, so block ids are checked here.
     fn assert_owns(&self, mut blocks: impl Iterator<Item = BlockId>) {
         assert!(blocks.all(|block| (block as usize) < self.blocks), "a block is outside the cache");
     }

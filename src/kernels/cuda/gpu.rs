@@ -14,13 +14,13 @@ pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
 pub trait Driver: Send + Sync + 'static {
     fn device(&self) -> &Device;
 
-    /// How many blocks of this kernel the whole device runs at the same time.
+    /// How many thread blocks of this kernel the whole device runs at the same time.
     fn blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize>;
 
-    /// Its contents are arbitrary.
+    /// A tensor whose contents are not initialised.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor>;
 
-    /// Of the first element of the tensor's storage.
+    /// The address at which the tensor's storage starts, ignoring any offset of a view.
     fn base_address(&self, tensor: &Tensor) -> Result<Address>;
 
     /// # Safety
@@ -34,7 +34,7 @@ pub trait Driver: Send + Sync + 'static {
     /// Records what `work` queues, in place of running it.
     ///
     /// # Safety
-    /// All that it touches must outlive the replays.
+    /// All the memory that `work` touches must outlive the replays.
     unsafe fn record(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
 
     /// Queues a copy to the device. `bytes` may change as soon as this returns.
@@ -43,7 +43,8 @@ pub trait Driver: Send + Sync + 'static {
     /// `to` must be live, and as long as `bytes`.
     unsafe fn write(&self, to: Address, bytes: &[u8]) -> Result<()>;
 
-    /// The result waits for the work queued so far, and not for any queued later.
+    /// Copies from the device. The result waits for the work queued so far, and not for any queued
+    /// later.
     ///
     /// # Safety
     /// `len` bytes at `from` must stay live until the result has been waited for, or dropped.
@@ -69,16 +70,16 @@ pub struct Gpu {
     arena: Mutex<Option<Arena>>,
 }
 
-/// Hands out parts of one allocation in turn, so that a graph's addresses stay valid. Both arrays
-/// are for the 16-bit type and then for f32.
+/// Hands out parts of one allocation in turn, so that a graph's addresses stay valid. Each array
+/// has an entry for the 16-bit type, and then one for f32.
 #[derive(Clone, Default)]
 pub struct Arena {
-    /// With none, it only counts.
+    /// With `None`, outputs are allocated as usual, and the arena only adds up their sizes.
     pub stores: Option<[Tensor; 2]>,
     pub used: [usize; 2],
 }
 
-/// In elements. cuBLAS picks slower kernels below 256 bytes.
+/// In elements. cuBLAS picks slower kernels for matrices that are aligned to under 256 bytes.
 const ALIGNMENT: usize = 128;
 
 impl Gpu {
@@ -117,19 +118,20 @@ impl Gpu {
         self.arena.lock().expect("no kernel runs after one has panicked")
     }
 
-    /// A weight from host memory. The device converts it, which is much faster.
+    /// Uploads a weight, and converts it to the kernels' type on the device, which is much faster
+    /// than on the host.
     pub fn place(&self, tensor: &Tensor) -> Result<Tensor> {
         self.upload_tensor(tensor)?.to_dtype(self.dtype)
     }
 
-    /// As a tensor of words.
+    /// Uploads `items` as a tensor of 32-bit words.
     pub fn upload<T: Pod>(&self, items: &[T]) -> Result<Tensor> {
         let words = self.driver.allocate(size_of_val(items) / size_of::<u32>(), DType::U32)?;
         self.write(&words, bytemuck::cast_slice(items))?;
         Ok(words)
     }
 
-    /// Of a view, it copies the view's own values alone.
+    /// For a view, only the view's own values are copied, and not the rest of its storage.
     pub fn upload_tensor(&self, host: &Tensor) -> Result<Tensor> {
         let host = host.contiguous()?;
         let (storage, layout) = host.storage_and_layout();
@@ -165,7 +167,7 @@ impl Gpu {
         Ok(self.driver.base_address(tensor)? + offset as u64)
     }
 
-    /// As `address`, if the tensor has this size, and the kernels' type.
+    /// As `address`, but fails unless the tensor has this size and the kernels' type.
     pub fn matrix(&self, tensor: &Tensor, rows: usize, width: usize) -> Result<Address> {
         if tensor.dims() != [rows, width] || tensor.dtype() != self.dtype {
             bail!("a CUDA kernel needs {rows} x {width} {:?} values, not {tensor:?}", self.dtype);
@@ -189,7 +191,7 @@ impl Gpu {
     ) -> Result<()> {
         let name = self.full_name(kernel);
         let grid = grid.map(|size| size as u32);
-        // SAFETY: a `Launch` pairs each kernel with its struct, and the caller vouches for the rest.
+        // SAFETY: a `Launch` pairs each kernel with its struct. The caller vouches for the rest.
         unsafe { self.driver.launch(&name, grid, threads as u32, bytemuck::bytes_of(&args)) }
     }
 

@@ -17,7 +17,8 @@ pub type Network<'a> = dyn Fn(&Tensor, &Tensor) -> Result<Tensor> + 'a;
 #[derive(Default)]
 pub struct Graphs {
     by_rows: HashMap<usize, Graph>,
-    /// The newest graph's working memory. Graphs run one at a time, so a later one shares it if it fits.
+    /// The newest graph's working memory. Graphs run one at a time, so a later graph shares this
+    /// memory if it is large enough.
     stores: Option<[Tensor; 2]>,
 }
 

@@ -20,7 +20,7 @@ use crate::kernels::{Memory, Pending};
 
 const KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
-/// What NVIDIA recommends for Hopper. With one of its own, cuBLAS allocates nothing in a graph.
+/// What NVIDIA recommends for Hopper. Given a workspace, cuBLAS allocates nothing in a graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Opens a GPU with one stream, which every thread uses.
@@ -28,7 +28,7 @@ pub fn open(ordinal: usize) -> Result<Device> {
     // The default stream cannot be recorded.
     let device = Device::new_cuda_with_stream(ordinal)?;
     let gpu = device.as_cuda_device()?;
-    // SAFETY: tensors are used on this stream alone, but for downloads, which wait for it.
+    // SAFETY: tensors are used on this stream alone, except in downloads, which wait for it.
     unsafe { gpu.disable_event_tracking() };
     // After a fault, closing candle's library handles would panic and hide the fault's message.
     std::mem::forget(device.clone());
@@ -69,10 +69,10 @@ pub struct Hardware {
     device: Device,
     stream: Arc<CudaStream>,
     staging: Mutex<Staging>,
-    /// Results come back on this one, past the steps that are queued after them.
+    /// Downloads use this stream, so that they do not wait for the steps queued after them.
     side_stream: Arc<CudaStream>,
     multiprocessors: usize,
-    /// An error here makes each kernel fail its check.
+    /// An error in loading is kept, so that each kernel fails its check and is replaced.
     module: std::result::Result<Arc<CudaModule>, DriverError>,
     functions: Mutex<HashMap<String, CudaFunction>>,
     /// Never closed, as that panics after a fault.

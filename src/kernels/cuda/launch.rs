@@ -1,4 +1,5 @@
-//! The kernels' arguments, field for field as `device/` declares and explains them, and their grids.
+//! The kernels' arguments and grids. The structs match those in `device/` field for field, and are
+//! explained there.
 
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
@@ -11,7 +12,7 @@ pub const NULL: Address = 0;
 pub const MOST_NUDGES: usize = 4;
 const WARP: usize = 32;
 
-/// The threads of a block, for kernels in which they work apart.
+/// The size of a thread block, for kernels whose warps do not cooperate.
 const THREADS: usize = 256;
 
 /// The head sizes that attention is compiled for. Others are padded to the next.
@@ -85,7 +86,7 @@ pub struct Gemm {
     pub k: usize,
 }
 
-/// A block for each row and each [`THREADS`] of `width`.
+/// A thread block for each row and each [`THREADS`] of `width`.
 fn by_rows<Args>(kernel: &'static str, rows: usize, width: usize, args: Args) -> Launch<Args> {
     Launch { kernel, grid: [rows, width.div_ceil(THREADS), 1], threads: THREADS, args }
 }

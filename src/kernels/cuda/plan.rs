@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use super::launch::{Place, Task};
 use crate::kernels::{BLOCK_TOKENS, Nudge, Rotation, Segment, Span, slot};
 
-/// The stacked queries of a task, and the keys of one pass of its loop.
+/// The most queries in one attention task, and the keys in one pass of its loop. The query heads
+/// that share a KV head are *stacked*, which means that each counts as a query.
 pub const SHEET: usize = 64;
 
 /// The slot of a row that only pads a graph's batch.
 pub const NO_SLOT: u32 = u32::MAX;
 
-/// Larger batches are launched plainly, as their kernels take long enough to hide that.
+/// Larger batches get no graph, since their kernels run long enough to hide the cost of launches.
 const MOST_GRAPH_ROWS: usize = 256;
 
 const MOST_SPLITS: usize = 32;
@@ -85,7 +86,7 @@ impl Plan {
     }
 }
 
-/// Tasks for this many stacked queries. The last, which see the most keys, start first.
+/// Cuts this many stacked queries into tasks. The last queries go first, as they see the most keys.
 fn cut(task: Task, queries: usize) -> impl Iterator<Item = Task> {
     let starts = (0..queries).step_by(SHEET).rev();
     starts.map(move |start| Task {
@@ -105,7 +106,7 @@ pub fn window_tasks(windows: &[usize]) -> Vec<Task> {
     tasks
 }
 
-/// Into how many parts to cut each context, so that few blocks still fill the GPU.
+/// Into how many parts to cut each context, so that a few thread `blocks` still fill the GPU.
 pub fn splits(blocks: usize, longest_context: usize, blocks_at_once: usize) -> usize {
     (blocks_at_once / blocks).min(longest_context.div_ceil(SHEET)).clamp(1, MOST_SPLITS)
 }
@@ -179,7 +180,8 @@ mod tests {
 
     #[test]
     fn only_a_long_context_in_a_small_batch_is_split() {
-        // LLaVA-7B has 32 heads. Each of an H100's multiprocessors fits three blocks, and an L4's two.
+        // LLaVA-7B has 32 heads. Each of an H100's multiprocessors fits three thread blocks, and an
+        // L4's two.
         let h100 = 132 * 3;
         let l4 = 58 * 2;
         assert_eq!(splits(32, 700, h100), 11);

@@ -9,7 +9,7 @@ use super::gpu::Gpu;
 use super::launch::{Attenuate, Finish, Gemm, NULL, Normalize};
 use crate::kernels::{Activation, Affine, Gate, Linear, Norm, NormWeights, Projection};
 
-/// The kernel's `Activation`.
+/// Matches the enum `Activation` in the kernels' source, value for value.
 #[derive(Clone, Copy, PartialEq)]
 enum Epilogue {
     Identity,
@@ -21,7 +21,8 @@ enum Epilogue {
 
 pub struct Product {
     gpu: Arc<Gpu>,
-    /// A gate's rows are followed by its partner's, so that both are one product.
+    /// In a gated product, the rows of `gate` are followed by those of `up`, so that one call
+    /// computes both.
     weight: Tensor,
     bias: Option<Tensor>,
     epilogue: Epilogue,

@@ -1,4 +1,5 @@
-//! Picks tokens on the device. A step's draws go up in one copy, and its picks come back in another.
+//! Picks tokens on the device. A step's draws are uploaded in one copy, and its picks are
+//! downloaded in another.
 
 use std::sync::Arc;
 
@@ -92,7 +93,7 @@ fn unpack(results: &[u32], reports: &[List]) -> Vec<Pick> {
             .iter()
             .map(|&[token, bits]| (token, f32::from_bits(bits)));
         let chosen = scored.next()?;
-        // The kernel's threads add them in any order.
+        // The kernel's threads write the alternatives in any order.
         let mut top: Vec<Scored> = scored.collect();
         top.sort_unstable_by(best_first);
         Some(Logprobs { chosen, top })

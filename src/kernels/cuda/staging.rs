@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::driver::{
 
 use super::launch::Address;
 
-/// Together they hold the pictures of a few steps, so the host seldom waits for one to be free.
+/// The buffers hold a few steps' pictures in all, so the host seldom waits for one to be free.
 const BUFFERS: usize = 8;
 const BUFFER_BYTES: usize = 4 << 20;
 
@@ -23,7 +23,8 @@ pub struct Staging {
 
 struct Buffer {
     memory: PinnedHostSlice<u8>,
-    /// Follows the last copy out of it.
+    /// Recorded after the last copy out of this buffer, so that the host can wait before refilling
+    /// it.
     copied: CudaEvent,
 }
 

@@ -41,14 +41,15 @@ fn a_view_moves_without_the_rest_of_its_storage() -> Result<()> {
     Ok(())
 }
 
-/// Runs the f16 test in a new process, on another build of the kernels. Returns its output if it fails.
+/// Runs the f16 test in a new process, on another build of the kernels. Returns the test's output
+/// if it fails.
 fn rerun(is_sanitized: bool, planted: Option<(&str, &str)>) -> Option<String> {
     let folder = tempfile::tempdir().unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
     let flags: &[&str] = if is_sanitized { &["-fsanitize=address", "-O1"] } else { &[] };
     command.env(LIBRARY_VARIABLE, compile(folder.path(), flags, planted));
     if is_sanitized {
-        // Loaded first, it puts guard zones around the tensors that Rust allocates too.
+        // Preloaded, the sanitizer puts guard zones around the tensors that Rust allocates too.
         let runtime = Command::new("c++").arg("-print-file-name=libasan.so").output().unwrap();
         command.env("LD_PRELOAD", String::from_utf8(runtime.stdout).unwrap().trim());
         command.env("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0");
@@ -62,7 +63,8 @@ fn rerun(is_sanitized: bool, planted: Option<(&str, &str)>) -> Option<String> {
 #[cfg_attr(not(target_os = "linux"), ignore = "it preloads the sanitizer")]
 fn address_sanitizer_finds_a_planted_error_and_no_other() {
     assert_eq!(rerun(true, None), None);
-    // It reads one row of a tower too many, and then masks it, so the results stay right.
+    // The planted bug reads one row of a tower too many. That row is masked, so the results stay
+    // right and only the sanitizer can tell.
     let printed = rerun(true, Some(("if (row >= count ||", "if (row > count ||"))).unwrap();
     assert!(printed.contains("heap-buffer-overflow"), "{printed}");
 }

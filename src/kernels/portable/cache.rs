@@ -95,7 +95,7 @@ struct View {
 }
 
 impl View {
-    /// For some of the new tokens.
+    /// The causal mask for these `rows` of the new tokens.
     fn mask(&self, rows: Range<usize>) -> Result<Tensor> {
         let Range { start, end } = self.tokens;
         causal_mask(start + rows.start..start + rows.end, end, self.slots.device())
@@ -147,7 +147,7 @@ impl Pass for GatheringPass<'_> {
 
 /// Some slots of one layer's keys or values, in f32.
 pub fn gather(stored: &Tensor, slots: &[u32]) -> Result<Tensor> {
-    // candle would fail on CUDA alone, where tests seldom run.
+    // With no slots, candle fails only on CUDA. Failing everywhere lets tests on a CPU catch it.
     if slots.is_empty() {
         bail!("there are no slots to read");
     }

@@ -5,8 +5,8 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::{Rotor, attention, causal_mask};
 use crate::kernels::{BlockId, KvCache, Nudge, Part, Pass, Rotation, Segment, Span};
 
-/// By layer and then by [`Part`], each `[tokens, kv_heads, head_dim]` in f32. Nothing is written in
-/// place, so a gradient reaches them.
+/// The earlier keys and values, by layer and then by [`Part`], each `[tokens, kv_heads, head_dim]`
+/// in f32. Nothing is written in place, so a gradient reaches them.
 pub struct Continuation(pub Vec<[Tensor; 2]>);
 
 impl KvCache for Continuation {

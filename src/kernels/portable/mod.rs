@@ -24,13 +24,14 @@ pub use nudge::{Push, nudge};
 pub use open::OpenAttention;
 pub use recurrence::Scan;
 
-/// The scores of a large picture or a long context would take gigabytes. Tests cross the limit.
+/// Limits the attention scores held at once, which for a large picture or a long context would take
+/// gigabytes. It is low in tests, so that they exceed it.
 const SCORES_AT_ONCE: usize = if cfg!(test) { 1 << 14 } else { 1 << 26 };
 
 pub struct Portable {
     pub device: Device,
     pub dtype: DType,
-    /// Of the KV cache.
+    /// The type of the KV cache.
     pub storage_dtype: DType,
     pub quantizes: bool,
 }
@@ -209,7 +210,7 @@ fn grouped(x: &Tensor, kv_heads: usize) -> Result<Tensor> {
     x.transpose(0, 1)?.contiguous()?.reshape((kv_heads, (), x.dim(2)?))
 }
 
-/// For the tokens at `queries`, over the first `context`.
+/// The mask to add to the scores of the tokens at `queries`, over the first `context` keys.
 fn causal_mask(queries: Range<usize>, context: usize, device: &Device) -> Result<Tensor> {
     let count =
         |Range { start, end }: Range<usize>| Tensor::arange(start as u32, end as u32, device);

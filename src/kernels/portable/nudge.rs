@@ -11,7 +11,7 @@ pub enum Push {
     Weighted(f32),
 }
 
-/// Over the last dimension. `toward` is broadcast to `x`.
+/// The vectors lie along the last dimension. `toward` is broadcast to `x`.
 pub fn nudge(x: &Tensor, toward: &Tensor, push: Push) -> Result<Tensor> {
     let heading = unit(x)?;
     let way = unit(toward)?;

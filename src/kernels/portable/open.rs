@@ -1,4 +1,5 @@
-//! One sequence's attention, done again in the open, for those who read or change its scores.
+//! Computes one sequence's attention again with its scores exposed, for hooks that read or change
+//! them.
 
 use std::ops::Range;
 
@@ -7,12 +8,12 @@ use candle_core::{DType, Result, Tensor};
 use super::{Rotor, causal_mask, mix, query_chunks, scores};
 use crate::kernels::{Part, Pass, Rotation, Segment, slot};
 
-/// Of a layer that `pass` has just attended in. Nothing is computed until it is asked for.
+/// The attention of a layer that `pass` has just run. Nothing is computed until it is asked for.
 pub struct OpenAttention<'a> {
     pub layer: usize,
     pub pass: &'a dyn Pass,
     pub heads: usize,
-    /// Both are the whole batch's.
+    /// This and `rotation` cover the whole batch.
     pub qkv: &'a Tensor,
     pub rotation: &'a Rotation,
     pub segment: &'a Segment<'a>,
@@ -21,7 +22,7 @@ pub struct OpenAttention<'a> {
 }
 
 impl OpenAttention<'_> {
-    /// The last row's, as `[heads, context]` in f32, before the softmax.
+    /// The last row's scores, as `[heads, context]` in f32, before the softmax.
     pub fn last_scores(&self) -> Result<Tensor> {
         self.scores(&self.recall(Part::Key)?, self.rows.len() - 1..self.rows.len())?.squeeze(1)
     }
@@ -48,7 +49,7 @@ impl OpenAttention<'_> {
         )
     }
 
-    /// Of some of the segment's rows.
+    /// The scores of `rows`, which count from the segment's first row.
     fn scores(&self, keys: &Tensor, rows: Range<usize>) -> Result<Tensor> {
         let first = self.rows.start + rows.start;
         let count = rows.len();

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// They apply in the order of these fields. No list names a token twice.
+/// The adjustments apply in the order of these fields. No list names a token twice.
 #[derive(Default)]
 pub struct Adjustments<'a> {
     pub biases: &'a [Bias],
@@ -25,7 +25,7 @@ pub struct Bias {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Penalty {
     pub token: u32,
-    /// A positive logit is divided by it, and a negative one multiplied.
+    /// A positive logit is divided by this, and a negative one multiplied.
     pub factor: f32,
     pub subtracted: f32,
 }

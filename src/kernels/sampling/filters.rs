@@ -14,7 +14,8 @@ pub struct Filters {
     pub temperature: f32,
     pub top_p: f32,
     pub min_p: f32,
-    /// From 0 to 1: how far to go through the weight of the kept tokens, in order of id.
+    /// The draw's random number, from 0 to 1. It picks a point in the cumulative weight of the kept
+    /// tokens, in order of id.
     pub uniform: f32,
 }
 

@@ -56,8 +56,8 @@ pub trait Sampler: Send + Sync {
 
 /// A pick for each draw.
 pub struct Drawn {
-    /// From a device that picks by itself: the tokens as it holds them, so that the next step need
-    /// not wait for them.
+    /// The tokens in the device's memory, if the device picked them. The next step can use these
+    /// without waiting for the download.
     pub on_device: Option<Tensor>,
     pub picks: Pending<Vec<Pick>>,
 }

@@ -21,7 +21,7 @@ pub fn best(scores: &[f32], count: usize) -> Vec<Scored> {
     all
 }
 
-/// Of equal logits, the first.
+/// The token with the highest logit. In a tie, the lowest id wins.
 pub fn likeliest(logits: &[f32]) -> Scored {
     let better = |best: Scored, (token, &logit)| if logit > best.1 { (token, logit) } else { best };
     (0..).zip(logits).fold((0, f32::NEG_INFINITY), better)

@@ -19,7 +19,7 @@ use super::paths::{
 use super::pool::Pool;
 use crate::kernels::Kernels;
 
-/// The least that any of them needs.
+/// The instruction set that every CPU with tuned kernels has.
 #[cfg(test)]
 pub(super) type Plainest = Neon<f32>;
 

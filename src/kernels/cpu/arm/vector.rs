@@ -1,4 +1,4 @@
-//! The inner kernels of 64-bit ARM. Instructions that Rust has no stable function for are in `asm!`.
+//! The inner kernels of 64-bit ARM. Instructions with no stable intrinsic are in `asm!`.
 
 use std::arch::aarch64::*;
 use std::arch::asm;

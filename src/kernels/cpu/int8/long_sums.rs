@@ -1,7 +1,7 @@
 //! Products on a CPU that adds products of bytes straight into 32 bits.
 //!
-//! A row of activations, and an output's weights, each have one step. So the microkernel adds
-//! up the whole depth in integers.
+//! A row of activations, and an output's weights, each have one quantisation step. So the
+//! microkernel adds up the whole depth in integers.
 
 use super::super::layout::{Line, SIDE, each_line};
 use super::super::microkernel::Operands;
@@ -11,7 +11,7 @@ use super::super::vector::Vector;
 use super::{DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row};
 use crate::kernels::Precision;
 
-/// Their sums are the bits of integers.
+/// Operands of four bytes to a word. Their sums are `i32`s, kept as bits in f32 lanes.
 pub struct Quads;
 
 impl<V: Vector> Operands<V> for Quads {

@@ -1,8 +1,9 @@
 //! The two sides of a product in 8 bits.
 //!
-//! A value is stored as a *level*, which is a whole number of steps, and many values share one
-//! step. An outlier would coarsen the others. So both sides first go through the same
-//! [`Piece::transform`], which spreads it out and leaves their product as it was.
+//! A value is stored as a *level*, which is a whole number of quantisation *steps*, and many values
+//! share one step size. One outlier would make that size coarse for all of them. So both sides
+//! first go through the same [`Piece::transform`], which spreads outliers and leaves their product
+//! as it was.
 
 mod long_sums;
 mod piece;
@@ -19,7 +20,7 @@ pub use windows::Int8Windows;
 /// What is added to each level of the weights. x86-64 takes one side of a product unsigned.
 pub const WEIGHT_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
 
-/// The levels of [`SIDE`] outputs. A vector load reads four of each.
+/// [`DEPTH`] weights for each of [`SIDE`] outputs, as levels. A word holds four of one output's.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 pub struct Slab([[u32; SIDE]; DEPTH / 4]);

@@ -1,5 +1,5 @@
-//! The values that are transformed and rounded together. This is written in registers, because
-//! the compiler does not find the shuffles itself.
+//! A *piece* is a run of values that are transformed and rounded together. The code uses vector
+//! registers directly, because the compiler does not find the shuffles itself.
 
 use bytemuck::{AnyBitPattern, Zeroable};
 
@@ -21,8 +21,8 @@ pub struct Levels(pub [i8; DEPTH]);
 pub type ByHalf = [f32; 2];
 
 impl Piece {
-    /// Walsh and Hadamard's transform of up to [`DEPTH`] values. Arbitrary signs come first, since
-    /// it would gather values that share a sign into one.
+    /// The Walsh-Hadamard transform of up to [`DEPTH`] values. Their signs are first flipped in a
+    /// fixed pattern, or values that share a sign would add up to one large output.
     #[inline(always)]
     pub fn transform(set: impl InstructionSet, values: &[f32]) -> Self {
         const SIGNS: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -21,7 +21,7 @@ use super::super::pool::Pool;
 use super::super::windows::check_shape;
 use crate::kernels::{Rotation, WindowAttention};
 
-/// They all read one head's keys and values while those are in the L2 cache.
+/// A task's queries all read one head's keys and values while those are in the L2 cache.
 const QUERIES_PER_TASK: usize = 192;
 
 pub struct Int8Windows<M: Multiplier> {

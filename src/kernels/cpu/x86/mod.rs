@@ -21,7 +21,7 @@ use super::pool::Pool;
 use crate::kernels::Kernels;
 use short_sums::{Pairs, ScaledLevels, ShortSums};
 
-/// The least that any of them needs.
+/// The instruction set that every CPU with tuned kernels has.
 #[cfg(test)]
 pub(super) type Plainest = Avx2<f32>;
 
@@ -99,7 +99,7 @@ impl IntegerPath<Quads> for Avx512Vnni {
     integer_path!(Quads, Levels, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
 }
 
-/// The same instruction, as laptops without AVX-512 have it.
+/// As [`Avx512Vnni`], in 256-bit registers, for CPUs that have VNNI without AVX-512.
 #[derive(Clone, Copy)]
 struct Avx2Vnni(PhantomData<i8>);
 

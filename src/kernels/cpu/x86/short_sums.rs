@@ -5,8 +5,8 @@
 //! 32 products. Two limits make sure that no sum is wrong:
 //!
 //! - An input's level is within ±64, so one instruction's two products cannot saturate.
-//! - The 32 levels that meet in a half are, as vectors, of limited length on both sides. Their dot
-//!   product is at most the product of those lengths, which fits 16 bits.
+//! - On each side, the 32 levels that are summed in one half form a vector of limited length. Their
+//!   dot product is at most the product of those lengths, which fits 16 bits.
 //!
 //! To make up for the coarser levels, each piece of the inputs has a step of its own.
 
@@ -33,7 +33,7 @@ const WEIGHTS: Limits = Limits { level: 127.0, length: 218.0 };
 const _: () = assert!(INPUTS.length * WEIGHTS.length <= i16::MAX as f32);
 
 impl Limits {
-    /// The finest step that keeps a piece within them.
+    /// The finest step that keeps a piece within these limits.
     #[inline(always)]
     fn step(&self, set: impl InstructionSet, piece: &Piece) -> f32 {
         // Rounding 32 values makes their vector longer by at most half the root of 32.

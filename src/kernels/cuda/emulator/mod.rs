@@ -17,7 +17,7 @@ use crate::kernels::Pending;
 use traffic::Meter;
 pub use traffic::Traffic;
 
-/// Names the compiled kernels to use, in place of a plain build.
+/// An environment variable with the path of compiled kernels to load, in place of a plain build.
 pub const LIBRARY_VARIABLE: &str = "EMULATED_KERNELS";
 
 /// The shim's threads and shared memory are static, so one kernel runs at a time.
@@ -29,7 +29,8 @@ static KERNELS: LazyLock<Mutex<Library>> = LazyLock::new(|| {
     Mutex::new(unsafe { Library::new(path) }.unwrap())
 });
 
-/// Builds the kernels in `folder`, with one piece of their source replaced by another.
+/// Builds the kernels in `folder`. `planted` adds a bug, by replacing its first text in their
+/// source with its second.
 pub fn compile(folder: &Path, flags: &[&str], planted: Option<(&str, &str)>) -> std::path::PathBuf {
     let mut is_planted = planted.is_none();
     for part in ["device", "emulator"] {
@@ -56,13 +57,14 @@ type Work = Box<dyn Fn() -> Result<()> + Send>;
 
 #[derive(Clone, Default)]
 pub struct Emulator {
-    /// Kernels whose names start so fail to load.
+    /// Kernels whose names have this prefix fail to load.
     pub missing: Option<&'static str>,
-    /// Kernels whose names start so do nothing.
+    /// Kernels whose names have this prefix do nothing.
     pub idle: Option<&'static str>,
     /// Replays do nothing.
     pub idle_graphs: bool,
-    /// It runs one block at a time. So attention is never split, and rounds alike in any batch.
+    /// Reports room for only one thread block at a time. Attention is then never split, and so
+    /// rounds alike in any batch.
     pub is_serial: bool,
     /// Once set, waiting for tokens fails, as it does after a fault.
     pub faulted: Arc<AtomicBool>,
@@ -92,12 +94,12 @@ impl Driver for Emulator {
         &Device::Cpu
     }
 
-    /// Few, so that small tests run both split and whole.
+    /// A low number, so that small tests run attention both split and whole.
     fn blocks_at_once(&self, _: &str, _: u32) -> Result<usize> {
         Ok(if self.is_serial { 1 } else { 9 })
     }
 
-    /// NaNs, so that reading what was never written shows.
+    /// Fills the tensor with NaNs, so that reading what was never written shows.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor> {
         assert!(self.recording.lock().unwrap().is_none(), "a graph allocates");
         assert!(len > 0, "CUDA cannot allocate nothing");
@@ -125,7 +127,7 @@ impl Driver for Emulator {
         let args = bytemuck::pod_collect_to_vec::<u8, u64>(args);
         self.queue(Box::new(move || {
             let kernels = KERNELS.lock().unwrap();
-            // SAFETY: the shim gives every kernel this signature, and the caller vouches for `args`.
+            // SAFETY: the shim gives every kernel this signature. The caller vouches for `args`.
             unsafe {
                 kernels.get::<Entry>(kernel.as_bytes()).map_err(Error::msg)?(
                     &grid,
@@ -179,7 +181,8 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    /// It copies as late as a GPU may, so that overwriting the source too soon shows.
+    /// The copy is made only when the result is waited for, which is as late as a GPU may make it,
+    /// so that overwriting the source too soon shows.
     unsafe fn read(&self, from: Address, len: usize) -> Result<Pending<Vec<u8>>> {
         let place = self.meter.lock().unwrap().start_read(len);
         let Self { faulted, meter, .. } = self.clone();

@@ -1,7 +1,7 @@
 //! What passes between the host and the emulated GPU. With no GPU to time, tests count this.
 //! It sees what goes through the `Driver`, and so not candle's own operations and copies.
 
-/// Since the last [`super::Emulator::take_traffic`].
+/// Counts since the last [`super::Emulator::take_traffic`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     /// Kernels, products and graphs that the host has queued.
@@ -9,7 +9,7 @@ pub struct Traffic {
     pub replays: usize,
     /// Replays queued while earlier results were still on the device.
     pub replays_ahead: usize,
-    /// How often the host stood still for the device.
+    /// How often the host had to wait for the device.
     pub waits: usize,
     /// Waits after which the device had nothing left to do.
     pub stalls: usize,
