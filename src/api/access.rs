@@ -16,10 +16,11 @@ use super::error::ApiError;
 use super::log::REQUEST_ID;
 use super::{App, playground};
 
-/// Probes, scrapers and browsers bring no key.
+/// Paths that need no key, since probes, scrapers and browsers bring none.
 const OPEN_PATHS: [&str; 3] = ["/health", "/metrics", "/openapi.json"];
 
-/// Only the hash is kept. It cannot be logged by mistake, and it is compared in constant time.
+/// An API key. Only its hash is kept, so it cannot be logged by mistake, and it is compared in
+/// constant time.
 #[derive(Clone, Eq, Hash, PartialEq)]
 pub struct Key(blake3::Hash);
 
@@ -54,11 +55,11 @@ pub fn bearer(headers: &HeaderMap) -> Option<Key> {
     key.parse().ok().filter(|_| scheme.eq_ignore_ascii_case("bearer"))
 }
 
-/// An origin, spelt as a browser sends it.
+/// Parses a `--cors-origin` into the spelling that a browser sends.
 pub fn origin(text: &str) -> Result<HeaderValue, &'static str> {
     let spelt = match Url::parse(text) {
         Ok(url) if url.origin().is_tuple() => Some(url.origin().ascii_serialization()),
-        // An extension or an app has a scheme of its own.
+        // A browser extension or a desktop app has a URL scheme of its own.
         Ok(url) if url.has_host() => Some(text.into()),
         _ => (text == "*").then(|| text.into()),
     };

@@ -10,14 +10,14 @@ use super::Settings;
 use super::error::ApiError;
 
 pub struct Admission {
-    /// Those whose bodies have arrived, until the engine is done with them.
+    /// Counts each request from when its body has arrived until the engine is done with it.
     requests: AtomicUsize,
     bytes: AtomicUsize,
     most_waiting: usize,
     most_bytes: ByteSize,
 }
 
-/// One request's share, which is returned when this is dropped.
+/// One request's place in the queue and the bytes that it holds. Dropping it gives both back.
 pub struct Ticket {
     admission: Arc<Admission>,
     bytes: usize,
@@ -43,7 +43,8 @@ impl Admission {
         self.bytes.load(Relaxed)
     }
 
-    /// A full queue refuses a request before its body is read. But a slow upload takes no place.
+    /// Refuses a request before its body is read if the queue is full. The ticket takes no place in
+    /// the queue until `join_queue`, so that slow uploads cannot fill it.
     pub fn ticket(self: &Arc<Self>, running: usize) -> Result<Ticket, ApiError> {
         self.check_length(self.waiting(running))?;
         Ok(Ticket { admission: self.clone(), bytes: 0, is_counted: false })
@@ -75,7 +76,7 @@ impl Ticket {
         Err(busy(format!("its limit of {most_bytes} for open requests")))
     }
 
-    /// Holds this much in place of what it held.
+    /// Changes the bytes that the ticket holds to this total.
     pub fn replace(&mut self, bytes: usize) -> Result<(), ApiError> {
         let freed = self.bytes.saturating_sub(bytes);
         self.admission.bytes.fetch_sub(freed, Relaxed);

@@ -14,7 +14,8 @@ use super::Settings;
 use super::admission::Ticket;
 use super::error::ApiError;
 
-/// A body of empty blocks takes long to unpack, though it never grows. A real one takes a tenth of this.
+/// A body made of empty deflate blocks is slow to unpack, yet never reaches the limit on size. A
+/// real body takes a tenth of this time.
 const TIME_TO_UNPACK: Duration = Duration::from_secs(10);
 
 /// Bytes that can be read only until a deadline.
@@ -114,7 +115,7 @@ fn refuse(cause: String) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format!("the body {cause}"))
 }
 
-/// About what one parsed JSON value takes, beyond its text.
+/// Roughly the memory that one parsed JSON value takes, beyond its text.
 pub const VALUE_BYTES: usize = 100;
 
 #[derive(Debug, PartialEq)]
@@ -124,7 +125,7 @@ pub struct Extent {
     pub values: usize,
 }
 
-/// It builds nothing, because two bytes of JSON can take a hundred once they are parsed.
+/// Measures JSON without parsing it, because two bytes of it can take a hundred once parsed.
 pub fn measure(json: &[u8]) -> Extent {
     let mut extent = Extent { depth: 0, values: 1 };
     let mut depth = 0usize;

@@ -20,14 +20,14 @@ use tokio_io_timeout::TimeoutWriter;
 
 use super::{App, Phase, router};
 
-/// How long the rest of a refused body is taken in.
+/// How long the rest of a refused body is read and discarded.
 const LINGER: Duration = Duration::from_secs(30);
 
-/// Each connection that was made while the server was open holds a receiver.
+/// Lets shutdown wait for connections. Each one made before draining began holds a receiver.
 pub struct Connections(watch::Sender<()>);
 
 impl Connections {
-    /// It goes on accepting while the server drains, so that probes and clients get a 503.
+    /// Accepting goes on while the server drains, so that probes and clients get a 503.
     pub fn accept(mut listener: TcpListener, app: Arc<App>) -> Self {
         let open = watch::Sender::new(());
         let routes = router(app.clone());
@@ -42,7 +42,7 @@ impl Connections {
         connections
     }
 
-    /// Once the server drains, each one closes when its last answer has been sent.
+    /// Waits until those connections have closed, which each does after sending its last answer.
     pub async fn closed(&self) {
         self.0.closed().await;
     }
@@ -78,8 +78,8 @@ async fn serve(
     let _ = connection.await;
 }
 
-/// Discards what was left unread. Most clients send the whole body before they read, and would
-/// otherwise see a broken pipe in place of the refusal.
+/// A request's body that, when dropped, reads and discards what is left. Most clients send the
+/// whole body before they read, and would otherwise see a broken pipe in place of the refusal.
 struct Lingering(Body);
 
 impl HttpBody for Lingering {

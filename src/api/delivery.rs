@@ -1,4 +1,5 @@
-//! Takes an answer to its client, whole or as a stream, and counts it. Dropping it cancels the answer.
+//! Takes an answer to its client, whole or as a stream, and counts it for the log and the metrics.
+//! Dropping a delivery cancels the answer.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -21,9 +22,9 @@ pub struct Delivery {
     answer: Answer,
     /// When each choice had its last token.
     latest: Vec<Option<Instant>>,
-    /// The tokens of each choice.
+    /// How many tokens each choice has had.
     generated: Vec<usize>,
-    /// When the engine began on the first choice to be heard of.
+    /// When the engine began on the choice whose update came first.
     began: Option<Instant>,
     is_paced: bool,
     app: Arc<App>,
@@ -144,7 +145,7 @@ impl Delivery {
                 let gap = (update.at - last).as_secs_f64();
                 metrics.between_tokens.iter().for_each(|histogram| histogram.observe(gap));
             }
-            // The other choices find the first one's work in the cache.
+            // Only the first choice counts, since the others find its work in the prefix cache.
             None if update.choice == 0 => {
                 totals.cached_tokens = update.cached_tokens;
                 metrics.cache_hits.inc_by(update.cached_tokens as u64);

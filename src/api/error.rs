@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::service::OutOfRange;
 use crate::wording;
 
-/// A message may quote what was sent, which can be megabytes.
+/// Messages are cut to this many bytes, since one may quote megabytes of the request.
 const LONGEST_TEXT: usize = 2000;
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +65,7 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down")
     }
 
-    /// Gateways recognise an overflow by these opening words.
+    /// Gateways recognise an overflow by the message's opening words, so those must not change.
     pub fn context_overflow(param: &str, context_length: usize, cause: String) -> Self {
         let message =
             format!("This model's maximum context length is {context_length} tokens, but {cause}.");
@@ -107,7 +107,7 @@ impl From<OutOfRange> for ApiError {
     }
 }
 
-/// Further into the path, a key may be the client's own.
+/// The first field of a path. Only that is logged, since a deeper key may be the client's own text.
 fn top_field(param: &str) -> &str {
     param.split(['.', '[']).next().unwrap_or_default()
 }
@@ -118,7 +118,7 @@ impl IntoResponse for ApiError {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Some((RETRY_AFTER, "1"))
             }
-            // OpenAI's clients would otherwise send it twice more, to the same end.
+            // OpenAI's clients would otherwise retry twice, and run out of time again.
             StatusCode::GATEWAY_TIMEOUT => {
                 Some((HeaderName::from_static("x-should-retry"), "false"))
             }

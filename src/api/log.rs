@@ -19,14 +19,14 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// The status that nginx logs for a client that left before the response.
 const CLIENT_LEFT: u16 = 499;
 
-/// Of an id or a path. Anyone can send those, and should not be able to fill the log.
+/// The most that is logged of an id or a path, so that a client cannot fill the log with them.
 const LONGEST_TEXT: usize = 256;
 
-/// Writes its line when the last holder lets go, which for a stream is after the last chunk.
+/// Writes its line when it is dropped, which for a stream is after the last chunk.
 pub struct RequestLog {
     pub started: Instant,
     pub generation: OnceLock<Generation>,
-    /// The directions and strengths, if it is steered.
+    /// The directions and strengths, if the request is steered.
     pub steering: OnceLock<String>,
     pub failure: OnceLock<Reason>,
     id: String,
@@ -41,12 +41,12 @@ pub struct Generation {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
-    /// They are among `completion_tokens`.
+    /// These are counted in `completion_tokens` too.
     pub thought_tokens: usize,
     pub preemptions: usize,
     pub first_token: Option<Duration>,
     pub unfinished_choices: usize,
-    /// Of its choices so far. If any was cut short, it is that one's.
+    /// How the choices have finished so far. If one was cut short, its reason wins.
     pub finish: Option<FinishReason>,
     pub check_work: Option<CheckWork>,
 }
@@ -93,7 +93,7 @@ pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Nex
 }
 
 impl RequestLog {
-    /// These would drown everything else.
+    /// Probes are logged only at debug level, and not counted, since they would drown the rest.
     fn is_probe(&self) -> bool {
         ["/health", "/metrics"].contains(&&*self.path)
     }

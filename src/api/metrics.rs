@@ -1,4 +1,4 @@
-//! `/metrics`. What vLLM has too goes by vLLM's name, which gateways and dashboards look for.
+//! `/metrics`. A metric that vLLM also has takes vLLM's name, which gateways and dashboards expect.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -18,7 +18,7 @@ use super::error::ApiError;
 use crate::kernels::BLOCK_TOKENS;
 use crate::verify::Verification;
 
-/// From a GPU's step to a CPU's long answer.
+/// Histogram buckets that reach from one step on a GPU to a long answer on a CPU.
 const SECONDS: [f64; 18] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
     160.0, 640.0,
@@ -36,7 +36,7 @@ pub struct Finished<'a> {
     pub first_token: Option<Instant>,
     pub ended: Instant,
     pub prompt_tokens: usize,
-    /// Of each choice.
+    /// How many tokens each choice had.
     pub generated: &'a [usize],
 }
 
@@ -66,7 +66,7 @@ pub struct Metrics {
     tiles_encoded: Mutex<IntCounter>,
     waiting: Gauge,
     running: Gauge,
-    /// Under both names too.
+    /// Under vLLM's present name and its former one.
     cache_usage: [Gauge; 2],
     cache_config: GaugeVec,
     queued_bytes: Gauge,

@@ -44,7 +44,7 @@ fn entry(
     }))
 }
 
-/// Each name, with what follows its colon.
+/// Each name that the model is served under, with its alias, which is what follows the colon.
 fn names<'a>(app: &App, library: &'a Library) -> impl Iterator<Item = (String, Option<&'a str>)> {
     let aliases =
         library.aliases().map(|alias| (format!("{}:{alias}", app.model_name), Some(alias)));

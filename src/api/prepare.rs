@@ -1,5 +1,5 @@
-//! From a request's body to the start of its answer. All that can be wrong with a request shows here,
-//! before any of the response is sent.
+//! From a request's body to the start of its answer. All that can be wrong with a request shows
+//! here, before any of the response is sent.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ impl Default for Queues {
     }
 }
 
-/// Reads one API's fields. `T` is what else its response needs.
+/// Reads one API's fields. `T` is anything else from the request that the response will need.
 pub trait Reader<T>:
     FnOnce(Map<String, Value>, &Settings) -> Result<(Asked, T), ApiError> + Send + 'static
 {
@@ -53,7 +53,7 @@ impl<T, F> Reader<T> for F where
 {
 }
 
-/// The last step, which is given the pages of each image.
+/// The last stage of `prepare`, which is given the pages of each image.
 pub type Finish<R> = fn(&App, Checked, Vec<Vec<ImageFile>>, Ticket) -> Result<R, ApiError>;
 
 pub async fn prepare<R: Send + 'static, T: Send + 'static>(
@@ -123,7 +123,7 @@ async fn off_thread<T: Send + 'static>(
     let app = app.clone();
     let permit = queue.clone().acquire_many_owned(permits).await;
     let done = tokio::task::spawn_blocking(move || {
-        // Held here, because this work goes on if the client leaves.
+        // The thread holds the permit, because its work goes on even if the client leaves.
         let _permit = permit;
         work(&app)
     });

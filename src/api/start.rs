@@ -12,10 +12,10 @@ use crate::prompt::{CallStyle, ImageFile, PromptError, RawPrompt, Vocabulary};
 use crate::service::{Answer, Catalog, Conversation, Defaults, Options, Refusal, Service};
 use crate::steering::Shift;
 
-/// About what one log-probability takes in a response's JSON.
+/// Roughly the bytes that one log-probability takes in a response's JSON.
 const LOGPROB_BYTES: usize = 100;
 
-/// OpenAI's default for a prompt with no template, after which a model may never end its turn.
+/// OpenAI's default `max_tokens` for a prompt with no template, after which a model may never stop.
 const USUAL_RAW_TOKENS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// What a response says besides its tokens.
@@ -27,7 +27,7 @@ pub struct Reply {
     pub prompt_tokens: usize,
     pub shift: Option<Shift>,
     pub streamed: bool,
-    /// As they were applied.
+    /// The values that were applied, which may be defaults.
     pub temperature: f32,
     pub top_p: f32,
     pub is_paced: bool,
@@ -36,7 +36,8 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// OpenAI takes back ids of up to 40 characters, and a client may move a conversation there.
+    /// At most 40 characters, so that a client can take the conversation to OpenAI, which refuses
+    /// longer ids.
     pub fn call_id(&self, choice: usize, index: usize) -> String {
         format!("call_{}_{choice}_{index}", &self.id[..24])
     }
@@ -45,10 +46,10 @@ impl Reply {
 /// A request, as far as it can be checked without its pictures.
 pub struct Checked {
     pub input: Input,
-    /// They have yet to be compiled into the options' grammar.
+    /// The format and tools, until they are compiled into `options.grammar`.
     pub constraints: Option<Constraints>,
     pub options: Options,
-    /// Of its format and tools, which a response may hold as long as it is open.
+    /// The memory of the format and tools, which the Responses API keeps in order to repeat them.
     pub constraint_bytes: usize,
     fields: Fields,
     defaults: Defaults,
@@ -93,7 +94,8 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
     }
     let method = fields.method(alias, &catalog.methods)?.filter(|_| has_images);
     let mut sampling = fields.sampling(vocabulary, &defaults)?;
-    // After earlier calls a model would write another, and it would reach the client as text.
+    // Even under `tool_choice: none`, a model that sees earlier calls would write another, and the
+    // client would get it as text.
     if let (CallStyle::Tagged { opener, .. }, true) = (style, tools.are_forbidden()) {
         sampling.rule_out([opener].into());
     }

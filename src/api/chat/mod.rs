@@ -42,7 +42,7 @@ pub async fn complete(
     Ok(Json(completion.whole(&choices, &totals)).into_response())
 }
 
-/// With it comes whether a stream is to end with the usage.
+/// Also returns whether a stream is to end with the usage.
 pub fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, bool), ApiError> {
     let [messages, format] = ["messages", "response_format"].map(|name| take(&mut body, name));
     let with_usage = wants_usage(&mut body)?;

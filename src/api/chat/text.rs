@@ -34,7 +34,7 @@ enum WirePrompt {
 struct Completion {
     reply: Reply,
     with_usage: bool,
-    /// For each choice, the code points of the tokens that it has had.
+    /// Each choice's next `text_offset`: the code points in its tokens so far.
     offsets: Vec<usize>,
 }
 
@@ -55,7 +55,7 @@ pub async fn complete(
     Ok(Json(completion.body(choices, Some(&totals))).into_response())
 }
 
-/// With it comes whether a stream is to end with the usage.
+/// Also returns whether a stream is to end with the usage.
 pub fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, bool), ApiError> {
     let [prompt, suffix, format, logprobs, with_start] =
         ["prompt", "suffix", "response_format", "logprobs", "add_special_tokens"]
@@ -107,7 +107,8 @@ impl Completion {
             |&(token, logprob): &(u32, f32)| (vocabulary.text(token), logprob.max(IMPOSSIBLE));
         let (tokens, chosen): (Vec<_>, Vec<_>) =
             draws.iter().map(|draw| spelt(&draw.chosen)).unzip();
-        // Parts of characters are spelt alike, and the likeliest of those must be the one that stays.
+        // Tokens that are parts of a character share one spelling, and so one key. In reverse order
+        // the likeliest is inserted last, and stays.
         let top = draws.iter().map(|draw| Value::from_iter(draw.top.iter().rev().map(spelt)));
         let mut offsets = Vec::new();
         for token in &tokens {

@@ -92,7 +92,7 @@ impl Completion {
         message
     }
 
-    /// Only a call's first stretch says what it is, since the SDKs join all strings that they get.
+    /// Only a call's first part has its id and name, since the SDKs join the strings of all parts.
     fn call(&self, choice: usize, CallPart { index, name, arguments }: &CallPart) -> Value {
         match name {
             Some(name) => json!({
@@ -122,7 +122,7 @@ impl Completion {
 }
 
 impl Narrator for Completion {
-    /// Each choice's role. The very first chunk also says how the request is steered.
+    /// Sends each choice's role. The very first chunk also says how the request is steered.
     fn opening(&mut self) -> Events {
         events((0..self.reply.choices).map(|index| Body {
             pti: (index == 0).then_some(&self.reply.shift),

@@ -21,7 +21,7 @@ pub fn is_public(address: IpAddr) -> bool {
 fn is_public_v4(address: Ipv4Addr) -> bool {
     let is_reserved = matches!(
         address.octets(),
-        // This network, and multicast with all above it.
+        // "This network" (0.0.0.0/8), and everything from multicast upward.
         [0 | 224.., ..]
             // Carriers' shared space, protocols, 6to4 relays, and benchmarking.
             | [100, 64..128, ..]

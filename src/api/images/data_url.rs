@@ -20,7 +20,7 @@ pub enum DataUrlError {
 }
 
 /// Takes what follows `data:`. The media type is ignored, since clients often get it wrong and the
-/// bytes tell it.
+/// bytes show the format.
 pub fn decode(rest: &str) -> Result<Vec<u8>, DataUrlError> {
     let (header, data) = rest.split_once(',').ok_or(DataUrlError::NoComma)?;
     let data = percent_encoding::percent_decode_str(data);

@@ -17,14 +17,14 @@ use crate::api::admission::Ticket;
 use crate::api::error::ApiError;
 use crate::api::settings::Fetching;
 
-/// Of one request's images.
+/// How many of one request's images are fetched at once.
 const AT_ONCE: usize = 8;
 
 const NOT_PUBLIC: &str = "its address is not public, and its host is not in --fetch-hosts";
 
 pub struct Fetcher {
     rules: Fetching,
-    /// Made on first use, since that reads the system's certificates.
+    /// Made on first use, since making it reads the system's certificates.
     client: OnceLock<reqwest::Result<Client>>,
 }
 
@@ -39,7 +39,7 @@ impl Fetcher {
         Self { rules, client: OnceLock::new() }
     }
 
-    /// Fills in the bytes of those that have a URL.
+    /// Fills in the bytes of each image that has a URL.
     pub async fn fetch_all(
         &self,
         images: &mut [Image],
@@ -79,7 +79,7 @@ impl Fetcher {
         let client = client.map_err(|error| {
             ApiError::internal(&format!("this server cannot fetch images: {error}"))
         })?;
-        // Some hosts choose a format by this, and would send AVIF.
+        // Some hosts choose a format by `Accept`, and would otherwise send unreadable AVIF.
         let request =
             client.get(url).header(ACCEPT, "image/jpeg, image/png, image/webp, */*;q=0.1");
         let mut response = request.send().await?;
@@ -108,7 +108,7 @@ fn client(rules: Fetching) -> reqwest::Result<Client> {
         Err(error) => hop.error(format!("after a redirect, {error}")),
     });
     Client::builder()
-        // A proxy would choose the address itself.
+        // A proxy would resolve the name itself, and so bypass the check of its address.
         .no_proxy()
         .dns_resolver(resolver)
         .redirect(redirects)
@@ -117,7 +117,7 @@ fn client(rules: Fetching) -> reqwest::Result<Client> {
         .build()
 }
 
-/// What can be told from a URL alone. A name's addresses are checked by [`Resolver`].
+/// Checks what the URL alone shows. A host name's addresses are checked by [`Resolver`].
 fn check(rules: &Fetching, url: &Url) -> Result<()> {
     ensure!(rules.fetch_images, "fetching is off. Send the bytes, as data:image/jpeg;base64,...");
     let Some(host) = url.host().filter(|_| ["http", "https"].contains(&url.scheme())) else {
@@ -136,7 +136,8 @@ fn check(rules: &Fetching, url: &Url) -> Result<()> {
     Ok(())
 }
 
-/// The client connects to just these addresses, so a name cannot change between check and use.
+/// Keeps only the allowed addresses of a name. The client connects to exactly these, so DNS cannot
+/// give one answer for the check and another for the connection.
 struct Resolver {
     only_public: bool,
 }

@@ -13,13 +13,13 @@ pub use fetch::Fetcher;
 
 const LONGEST_URL: usize = 32 << 10;
 
-/// A request may have this many times the pixels of one image.
+/// A request's images together may have this many times `--max-input-pixels`.
 const LARGEST_IMAGES: u64 = 4;
 
 pub struct Image {
     /// Where it is in the request.
     param: String,
-    /// If it has to be fetched. Until then it has no bytes.
+    /// Set while the image has yet to be fetched, and `bytes` is empty.
     url: Option<Url>,
     bytes: Vec<u8>,
 }
@@ -44,7 +44,7 @@ impl Image {
     }
 }
 
-/// Each image's pages. It reads only their headers.
+/// Splits each image into its pages, and checks the limits. Only headers are read.
 pub fn open(images: Vec<Image>, limits: &Settings) -> Result<Vec<Vec<ImageFile>>, ApiError> {
     let most_pixels = limits.max_input_pixels.saturating_mul(LARGEST_IMAGES);
     let mut opened = Vec::new();

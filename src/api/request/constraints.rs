@@ -6,7 +6,7 @@ use crate::engine::Grammar;
 use crate::prompt::{CallStyle, Content, Tool};
 use crate::service::Service;
 
-/// At least one of the format and the tools is there.
+/// There is always a format, or a tool, or both.
 pub struct Constraints {
     format: Option<Format>,
     tools: Vec<Tool>,
@@ -19,7 +19,8 @@ impl Constraints {
     pub fn new(format: Option<Format>, tools: &Tools, style: CallStyle) -> Option<Self> {
         let must_call = tools.are_required();
         let most_calls = tools.most_calls();
-        // A model with no way to ask for a tool answers in text, so its prompt is spared their descriptions.
+        // A model that was not trained on tools never chooses to call one, so its prompt leaves
+        // them out unless a call is required.
         let can_call = must_call || matches!(style, CallStyle::Tagged { .. });
         let tools = if can_call { tools.permitted() } else { Vec::new() };
         let format = format.filter(|_| !must_call);
@@ -36,7 +37,7 @@ impl Constraints {
         self.must_call || self.format.is_some()
     }
 
-    /// What the model is to read of them.
+    /// What the prompt is to show of the tools and the schema.
     pub fn shown(&self, style: CallStyle, show_schema: bool) -> Vec<Content> {
         let mut tools = self.tools.clone();
         // A model that was not trained on schemas copies their descriptions into its answer. So it

@@ -19,7 +19,7 @@ const MOST_STOPS: usize = 4;
 const LONGEST_STOP: usize = 1024;
 const LONGEST_SALT: usize = 1024;
 
-/// In an answer that is not streamed, and so is held whole.
+/// The most log-probabilities in an answer that is not streamed, since that is held whole.
 const MOST_LOGPROBS: usize = 500_000;
 
 /// `null` is the same as absent, and unknown fields are ignored.
@@ -52,7 +52,7 @@ pub struct Fields {
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
 
-    /// With the field that it came in.
+    /// The limit on the answer's length, with the name of the field that set it.
     #[serde(skip)]
     limit: Option<(&'static str, Limit)>,
     min_tokens: Option<usize>,
@@ -68,16 +68,16 @@ enum Stop {
     Several(Vec<String>),
 }
 
-/// Of an answer's tokens.
+/// A limit on an answer's tokens.
 #[derive(Clone, Copy)]
 enum Limit {
     Tokens(usize),
-    /// From -1, which lifts the operator's default too.
+    /// Asked for with -1. It lifts the operator's default too.
     None,
 }
 
 impl Fields {
-    /// `limit_name` is the API's own field for `max_tokens`, which beats that.
+    /// `limit_name` is the API's own name for `max_tokens`, and wins if both are given.
     pub fn read(
         mut fields: Map<String, Value>,
         limit_name: &'static str,
@@ -103,7 +103,7 @@ impl Fields {
         Ok(fields)
     }
 
-    /// Nothing can follow the end of an answer that keeps to a form.
+    /// Refuses the fields that put off an answer's end, since a grammar allows nothing after that.
     pub fn check_ends_freely(&self) -> Result<(), ApiError> {
         let refuse = |param| {
             Err(ApiError::against_rule(
@@ -128,14 +128,14 @@ impl Fields {
         Ok(continues)
     }
 
-    /// They are taken, so that they are dropped with the messages once the prompt is made.
+    /// Moves the variables out, so that they are freed with the messages once the prompt is made.
     pub fn take_template_variables(&mut self) -> Map<String, Value> {
         let mut variables = self.chat_template_kwargs.take().unwrap_or_default();
         if let Some(effort) = self.reasoning_effort.take() {
             variables.entry(ENABLE_THINKING).or_insert((effort != "none").into());
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
-        // The given text is the start of the answer, so nothing can come before it.
+        // The given text is the start of the answer, so no thought can come before it.
         if self.continue_final_message == Some(true) {
             variables.insert(ENABLE_THINKING.into(), false.into());
         }
@@ -168,7 +168,7 @@ impl Fields {
         verify.map_err(|error| ApiError::invalid("verify", format!("{error:#}")))
     }
 
-    /// `usual` is for a method that always searches by beams.
+    /// `usual` is the default number of beams, if the decoding method always searches by beams.
     pub fn beams(&self, usual: Option<usize>) -> Result<Option<Beams>, ApiError> {
         let count = within("num_beams", self.num_beams.or(usual).unwrap_or(1), 1..=16)?;
         let length_penalty =
@@ -212,7 +212,7 @@ impl Fields {
     }
 
     /// As `shift`, for an answer that must keep to a format. Fitted directions are learned on free
-    /// text, and harmed the reading of forms, so they apply here only if they are asked for.
+    /// text, and harm the reading of forms, so they apply here only if they are asked for.
     pub fn shift_within_format(
         &self,
         alias: Option<&str>,
@@ -233,7 +233,7 @@ impl Fields {
             let not_an_id =
                 |_| ApiError::invalid("logit_bias", format!("`{token}` is not a token id"));
             let token = known_token("logit_bias", token.parse().map_err(not_an_id)?, vocabulary)?;
-            // "7" and "07" are one token.
+            // Biases are summed, since "7" and "07" are two keys for one token.
             *biases.entry(token).or_default() +=
                 within("logit_bias", bias.unwrap_or(0.0), -100.0..=100.0)?;
         }
@@ -250,7 +250,8 @@ impl Fields {
         })
     }
 
-    /// The prompt is shorter than the context. Only beams and methods can make `cache_room` less than the rest.
+    /// `prompt_tokens` must be below `context_length`. `cache_room` is less than the rest of the
+    /// context only with beams or a decoding method.
     pub fn stopping(
         &self,
         vocabulary: &Vocabulary,

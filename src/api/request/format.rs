@@ -9,11 +9,11 @@ use crate::api::error::{ApiError, parse};
 use crate::api::{Settings, body};
 use crate::engine::{Grammars, Matcher};
 
-/// OpenAI's limit.
+/// OpenAI's limit on a schema's name.
 const LONGEST_NAME: usize = 64;
 
 pub struct Format {
-    /// About what it takes in memory. A response may hold it as long as its request is open.
+    /// Roughly its memory. The Responses API keeps it while the request is open, to repeat it.
     pub bytes: usize,
     param: &'static str,
     rule: Rule,
@@ -34,7 +34,7 @@ struct OpenAiFormat {
     #[serde(rename = "type")]
     kind: Kind,
     name: Option<String>,
-    /// Chat puts the schema in here, and the Responses API beside the type.
+    /// Chat nests the schema in here, and the Responses API puts it beside `type`.
     json_schema: Option<Named>,
     schema: Option<Map<String, Value>>,
 }
@@ -54,7 +54,8 @@ struct Named {
 }
 
 impl Format {
-    /// Takes vLLM's fields out of `body`. `format` is OpenAI's, from `param`. `None` is plain text.
+    /// Takes vLLM's fields out of `body`. `format` is the value of OpenAI's field, whose name is
+    /// `param`. Returns `None` for plain text.
     pub fn read(
         body: &mut Map<String, Value>,
         format: Value,
@@ -77,7 +78,7 @@ impl Format {
         Ok(Some(Self { bytes, param, rule }))
     }
 
-    /// As the Responses API repeats it. Only what has been checked for size is kept.
+    /// The format as the Responses API repeats it, rebuilt from the parts whose size was checked.
     pub fn repeated(format: Option<&Self>) -> Value {
         match format.map(|own| &own.rule) {
             Some(Rule::Json { name: Some(name), schema }) => {
@@ -88,7 +89,7 @@ impl Format {
         }
     }
 
-    /// The one that the client gave, if it gave one.
+    /// The schema that the client gave, if it gave one.
     pub fn schema(&self) -> Option<&Map<String, Value>> {
         match &self.rule {
             Rule::Json { name: Some(_), schema } => Some(schema),
@@ -124,7 +125,7 @@ fn openai_rule(format: Value, param: &str) -> Result<Option<Rule>, ApiError> {
     Ok(Some(Rule::Json { name, schema: schema.unwrap_or_else(any_object) }))
 }
 
-/// Those of `structured_outputs`, and of the fields that older releases of vLLM had for it.
+/// The rules in `structured_outputs`, and in the `guided_*` fields of older releases of vLLM.
 fn vllm_rules(body: &mut Map<String, Value>) -> Result<Vec<(&'static str, Rule)>, ApiError> {
     const PARAM: &str = "structured_outputs";
     let structured: Option<Map<String, Value>> = parse(take(body, PARAM), PARAM)?;
@@ -160,7 +161,7 @@ fn any_object() -> Map<String, Value> {
     Map::from_iter([("type".into(), "object".into())])
 }
 
-/// About what a schema takes in memory, if it is within the limits.
+/// Checks a schema against the limits, and returns roughly the memory that it takes.
 pub fn schema_bytes(
     schema: &impl serde::Serialize,
     param: &str,

@@ -30,7 +30,7 @@ pub enum Input {
 }
 
 impl Input {
-    /// The field that it came in.
+    /// The request's field that the input came in.
     pub fn param(&self) -> &'static str {
         match self {
             Self::Messages(messages) => messages.param,
@@ -46,7 +46,7 @@ impl Input {
     }
 }
 
-/// An absent field is `null`.
+/// Removes a field and returns it. An absent field is `null`.
 pub fn take(object: &mut Map<String, Value>, name: &str) -> Value {
     object.remove(name).unwrap_or_default()
 }

@@ -1,4 +1,5 @@
-//! `tools`, `tool_choice` and `parallel_tool_calls`. Either API may spell them either way.
+//! `tools`, `tool_choice` and `parallel_tool_calls`. Chat and the Responses API spell them
+//! differently, and each route takes both spellings.
 
 use std::collections::HashSet;
 
@@ -18,12 +19,12 @@ const LONGEST_NAME: usize = 256;
 /// All of a request's tools may be this many times as large as one schema.
 const SCHEMAS_IN_ALL: u64 = 4;
 
-/// In one answer, so that a small model's calls come to an end.
+/// The most calls in one answer, so that a small model's calls come to an end.
 const MOST_CALLS: usize = 32;
 
 #[derive(Default)]
 pub struct Tools {
-    /// About what they take in memory.
+    /// Roughly the memory that the tools take.
     pub bytes: usize,
     declared: Vec<Tool>,
     mode: Mode,
@@ -83,7 +84,7 @@ impl Tools {
         self.mode == Mode::None && !self.declared.is_empty()
     }
 
-    /// Those that the answer may call.
+    /// The tools that the answer may call.
     pub fn permitted(&self) -> Vec<Tool> {
         let is_permitted = |tool: &&Tool| {
             self.mode != Mode::None
@@ -132,7 +133,7 @@ impl Tools {
         for (index, wire) in list.into_iter().enumerate() {
             let path = format!("tools[{index}]");
             let Function { name, description, parameters } = function(wire, &path)?;
-            // Open WebUI sends both where two tool servers share a name, and runs the first.
+            // Open WebUI sends a name twice if two tool servers share it, and runs the first.
             if self.has(&name) {
                 continue;
             }

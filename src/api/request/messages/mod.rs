@@ -15,18 +15,19 @@ use crate::service::Defaults;
 /// A conversation whose pictures may have yet to be fetched.
 #[derive(Default)]
 pub struct Messages {
-    /// The field that they came in.
+    /// The request's field that the messages came in.
     pub param: &'static str,
     pub images: Vec<Image>,
-    /// About how much more memory they take than the body that they came in.
+    /// Roughly how much more memory the messages take than the body that they came in.
     pub grown_bytes: usize,
     turns: Vec<Turn>,
     /// The place of each call among all that were made, by its id.
     call_numbers: HashMap<String, usize>,
     calls_made: usize,
-    /// How many more JSON values the arguments of calls may have, within their strings.
+    /// How many more JSON values are allowed in calls' arguments. Those come as strings, so the
+    /// limit on the body did not count them.
     values_left: usize,
-    /// From a `reasoning` item, until the message or call that it led to has been read.
+    /// A thought that waits until the message or call that it belongs to has been read.
     thought: Option<String>,
 }
 
@@ -39,7 +40,7 @@ struct Turn {
 
 enum Part {
     Ready(Content),
-    /// With its index in `images`.
+    /// An image, by its index in `Messages::images`.
     Image(usize, Detail),
 }
 
@@ -55,7 +56,7 @@ impl Messages {
             }
         }
         let has_own = self.turns.iter().any(|turn| turn.role == Role::System);
-        // An empty one lets a preset do without the server's.
+        // A preset can set an empty system prompt to turn off the server's.
         if let Some(text) =
             defaults.system_prompt.clone().filter(|text| !has_own && !text.is_empty())
         {

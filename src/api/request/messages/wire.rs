@@ -1,4 +1,4 @@
-//! Reads a chat's `messages`, or a response's `input`. Either may spell its parts either way.
+//! Reads a chat's `messages`, or a response's `input`. Each route takes both APIs' spellings.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ struct WireMessage {
     role: Value,
     #[serde(default)]
     content: Value,
-    /// Clients name a thought in either way, and some give objects of their own here.
+    /// Clients send a thought here or in `reasoning`. Some send objects, which are ignored.
     #[serde(default)]
     reasoning_content: Value,
     #[serde(default)]
@@ -111,7 +111,7 @@ impl Messages {
                 self.add_turn(Role::Tool, output, call_id, &format!("{path}.output"))?;
             }
             Some("reasoning") => {
-                // Another server's may have only a summary, which is left out.
+                // Another server's reasoning item may have only a summary, which is left out.
                 let parts = item["content"].as_array().into_iter().flatten();
                 self.thought = Some(parts.filter_map(|part| part["text"].as_str()).collect());
                 return Ok(());
@@ -146,7 +146,7 @@ impl Messages {
         Ok(())
     }
 
-    /// `call_id` is that of the call that it answers.
+    /// For a tool's result, `call_id` names the call that it answers.
     fn add_turn(
         &mut self,
         role: Role,
@@ -169,7 +169,7 @@ impl Messages {
         Ok(())
     }
 
-    /// To the last turn.
+    /// Adds a call to the last turn.
     fn add_call(
         &mut self,
         WireCall { call_id, name, arguments }: WireCall,
@@ -181,7 +181,7 @@ impl Messages {
         let arguments = match arguments {
             Value::Null => json!({}),
             Value::String(text) if text.trim().is_empty() => json!({}),
-            // A call that was cut short is shown as the text that it was.
+            // Arguments that are not JSON, as in a call that was cut short, are kept as text.
             Value::String(text) => serde_json::from_str(&text).unwrap_or(text.into()),
             parsed => parsed,
         };
