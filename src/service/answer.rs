@@ -41,10 +41,10 @@ pub struct Said {
     pub thought: String,
     pub text: String,
     pub calls: Vec<CallPart>,
-    /// Has yet to be read into `calls`. A front end sees none.
+    /// The raw text of calls. `CallReader` turns it into `calls`, so a front end never sees any.
     pub call_text: String,
     pub tokens: usize,
-    /// They are among `tokens`.
+    /// These are counted in `tokens` too.
     pub thought_tokens: usize,
     pub logprobs: Vec<Logprobs>,
     pub verification: Option<Verification>,
@@ -115,17 +115,17 @@ impl Answer {
         Self { choices, updates, checker }
     }
 
-    /// So far, if it is checked.
+    /// What the check has cost so far, if the answer has one.
     pub fn check_work(&self) -> Option<CheckWork> {
         self.checker.as_ref().map(|checker| *checker.work())
     }
 
-    /// `None` once every choice has finished. Nothing is lost if the wait is given up.
+    /// `None` once every choice has finished. It is cancel-safe: dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Update>, Failure> {
         self.updates.next().await.transpose()
     }
 
-    /// Each choice, whole.
+    /// Waits for the end, and returns each choice whole.
     pub async fn gather(mut self) -> Result<Vec<Said>, Failure> {
         let mut choices = Vec::from_iter((0..self.choices).map(|_| Said::default()));
         while let Some(update) = self.next().await? {
@@ -152,7 +152,7 @@ impl Running {
         }
     }
 
-    /// Some choice must be unfinished.
+    /// Must be called only while some choice is unfinished.
     pub async fn next(&mut self) -> Result<Event, Failure> {
         let event = self.events.recv().await;
         let event =
@@ -170,7 +170,7 @@ impl Running {
         self.events.len()
     }
 
-    /// One for each token.
+    /// A stream with one update for each token.
     pub fn updates(self) -> Updates {
         let next = async |mut running: Self| match running.unfinished_choices {
             0 => Ok(None),

@@ -13,7 +13,8 @@ use crate::engine::{Request, Sampling, Stopping, Ticket};
 use crate::prompt::{Arrangement, Detail, Message, Picture, Prompt, PromptError};
 use crate::verify::{Name, log_odds_of_yes};
 
-/// As many as a client can ask for, so that it can work out the same confidence.
+/// How many of the likeliest tokens are read. It is the most that `top_logprobs` allows, so a
+/// client can work out the same confidence.
 const ALTERNATIVES: usize = 20;
 
 /// Questions go ahead of other clients' requests, so one request has only this many at a time.
@@ -31,14 +32,14 @@ pub struct Asker {
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct CheckWork {
     pub questions: usize,
-    /// Those that were computed, and so not those that the prefix cache had.
+    /// The questions' tokens that were computed, which leaves out those found in the prefix cache.
     pub question_tokens: usize,
-    /// Generated, and never sent.
+    /// Tokens that were generated and never sent.
     pub discarded_tokens: usize,
 }
 
 impl Service {
-    /// By question, the confidence that a check of the conversation's pictures would give.
+    /// For each question, the confidence that a check of the conversation's pictures would give.
     pub async fn confidences(
         self: &Arc<Self>,
         conversation: &Conversation,
@@ -67,7 +68,7 @@ impl Asker {
             permits: Semaphore::new(QUESTIONS_AT_ONCE),
             work: Mutex::default(),
         };
-        // Any question must fit the context, and a byte is at most a token.
+        // Every question must fit the context. A name has at most one token for each of its bytes.
         let shortest = Name::parse("a").expect("it is a name").question();
         for picture in pictures {
             let tokens = asker.prompt(picture, &shortest)?.tokens.len();

@@ -11,10 +11,10 @@ use super::{Catalog, Failure};
 use crate::engine::Ticket;
 use crate::verify::{Checked, Finder, Mention, Name, Names, Verify};
 
-/// How many bytes of the text that an answer goes on from can bear on its first sentence.
+/// How many bytes at the end of an answer start are read as context for the first sentence.
 const LEAD_IN_BYTES: usize = 256;
 
-/// One for a request, shared by its choices.
+/// A request has one checker, which its choices share.
 pub struct Checker {
     asker: Arc<Asker>,
     catalog: Arc<Catalog>,
@@ -22,7 +22,7 @@ pub struct Checker {
     threshold: f64,
     /// The end of the text that the answer goes on from. After "There is no", "cat" is no object.
     lead_in: String,
-    /// By question, so that each is asked once.
+    /// Keyed by question, so that each is asked only once.
     confidences: Mutex<HashMap<String, Confidence>>,
 }
 

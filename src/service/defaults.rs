@@ -1,4 +1,5 @@
-//! What a request gets where it says nothing: from its preset, or else the server, or else the checkpoint.
+//! What a request gets where it says nothing: from its preset, or else the server, or else the
+//! checkpoint.
 
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
@@ -160,7 +161,7 @@ impl SamplingSettings {
         }
     }
 
-    /// What is unset has no effect.
+    /// Checks the ranges. A setting that is unset gets the value that has no effect.
     pub fn sampling(self) -> Result<Sampling, OutOfRange> {
         let number =
             |name, value: Option<f32>, plain, range| within(name, value.unwrap_or(plain), range);

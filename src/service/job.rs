@@ -1,4 +1,4 @@
-//! What is to be answered, and how. All that can be wrong with it shows before the engine sees it.
+//! What is to be answered, and how. Any fault in a job shows before the engine sees it.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::prompt::{Arrangement, Message, Prompt, PromptError, RawPrompt, Though
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
 
-/// So that one search leaves most of a step to others.
+/// The most branches in one beam search, so that it leaves most of a step to other requests.
 const MOST_BRANCHES: usize = 80;
 
 /// Messages whose pictures have been read. It may be answered in several ways.
@@ -27,7 +27,7 @@ pub struct Conversation {
 pub struct Options {
     /// Text that the answer is to go on from.
     pub answer_start: Option<String>,
-    /// With no picture, these three have no effect.
+    /// With no picture, `shift`, `method` and `verify` have no effect.
     pub shift: Option<Shift>,
     pub method: Option<Spec>,
     pub verify: Option<Verify>,
@@ -171,7 +171,7 @@ impl Service {
 }
 
 impl Job {
-    /// All that come before the first new token. They are fewer than the context holds.
+    /// The tokens of the prompt and the answer start. They are always fewer than the context holds.
     pub fn given_tokens(&self) -> usize {
         self.prompt.tokens.len() + self.answer_start.len()
     }
@@ -188,7 +188,7 @@ impl Job {
         self.cache_room().min(self.service.prompter.context_length - self.given_tokens())
     }
 
-    /// What it holds until it is answered, as far as that depends on the request.
+    /// The memory that the job holds until it is answered, as far as that depends on the request.
     pub fn bytes(&self, stopping: &Stopping) -> usize {
         let pixels: usize = self.prompt.tiles.iter().map(|tile| tile.pixels.len()).sum();
         let Options { choices, beams, sampling, shift, grammar, .. } = &self.options;
@@ -208,7 +208,7 @@ impl Job {
         pixels + tokens + directions + biases + grammar + self.unread_bytes(stopping)
     }
 
-    /// Of the tokens that can be on their way to a slow reader.
+    /// The memory of the tokens that can be on their way to a slow reader.
     fn unread_bytes(&self, stopping: &Stopping) -> usize {
         let Options { choices, beams, sampling, .. } = &self.options;
         let most = match beams {

@@ -26,7 +26,7 @@ pub struct Marker {
 #[derive(Clone, Default)]
 struct Unchecked {
     text: String,
-    /// In code points.
+    /// Where the sentence starts in its choice, in code points.
     start: usize,
 }
 
@@ -52,7 +52,7 @@ impl Marker {
         }
     }
 
-    /// A choice's finish is kept for its last verification, since clients stop reading there.
+    /// Holds a choice's finish back until its last verification, since clients stop reading there.
     fn read(&mut self, mut update: Update) -> Update {
         if ends_sentence(&self.unchecked[update.choice].text, &update.said.text) {
             self.check_sentence(&update, None);

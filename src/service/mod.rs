@@ -1,5 +1,5 @@
-//! Turns a conversation and its options into engine requests, and their tokens into an answer. Every
-//! front end goes through it, so that what is measured is what is served.
+//! Turns a conversation and its options into engine requests, and their tokens into an answer.
+//! Every front end goes through it, so that what is measured is what is served.
 
 mod answer;
 mod asker;
@@ -40,7 +40,7 @@ pub struct Catalog {
     pub library: Library,
     pub methods: Methods,
     pub checks: Checks,
-    /// The server's. Only requests over HTTP get them.
+    /// The server's defaults for requests. Only requests over HTTP get them.
     pub defaults: Defaults,
     pub preset_defaults: BTreeMap<String, Defaults>,
 }
@@ -67,7 +67,7 @@ impl Service {
         })
     }
 
-    /// A request keeps the one that is here when it arrives.
+    /// The present catalog. A request keeps the one that it began with, even after a reload.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.catalog.borrow().clone()
     }

@@ -14,40 +14,42 @@ use super::{Failure, Said, Service, Update};
 use crate::engine::{AnswerId, Request, Token};
 use crate::verify::{Verification, ends_sentence};
 
-/// For one choice. After these, an unsupported sentence is left out, and the answer just goes on.
+/// The most retries in one choice. After these, an unsupported sentence is only left out.
 const MOST_RETRIES: usize = 8;
 
-/// One choice.
+/// Rewrites one choice.
 pub struct Rewriter {
     service: Arc<Service>,
     checker: Arc<Checker>,
     choice: usize,
-    /// For what remains: its start has all that was sent.
+    /// The request for the rest of the answer. Its answer start has every token that was sent.
     rest: Request,
     running: Running,
     /// The start of the next sentence, which `running` goes on from.
     opening: Vec<Token>,
     /// Tokens that spell a doubted name.
     ruled_out: BTreeSet<u32>,
-    /// Tokens that only begin one, as in "tennis racket". They are free again after one sentence.
+    /// Tokens that only begin a doubted name, such as "tennis" in "tennis racket". They have other
+    /// uses, so they are allowed again after one sentence.
     ruled_out_for_now: BTreeSet<u32>,
     retries: usize,
     code_points_sent: usize,
-    /// The names that a `removed` has had.
+    /// The names already reported in `removed`, so that each is reported once.
     reported: BTreeSet<String>,
-    /// Of the first request. Later ones find its work in the cache.
+    /// Only the first request's count, since later ones find its work in the cache.
     cached_tokens: Option<usize>,
     began: Option<Instant>,
     preemptions: usize,
 }
 
 impl Rewriter {
-    /// The request has no beams or method, and its text is free. Its calls go with its last sentence.
+    /// `request` must have no beams or method, and its text must be free of any grammar. Tool calls
+    /// are sent with the last sentence.
     pub fn start(service: &Arc<Service>, request: Request, checker: Arc<Checker>) -> Updates {
         let choice = |choice: usize| {
             let answer_id = Some(AnswerId::unique());
             let mut rest = Request { choices: 1, answer_id, ..request.clone() };
-            // Far apart, so that neighbouring seeds share no choice.
+            // Choices' seeds are far apart, so that requests with nearby seeds share no choice.
             rest.sampling.seed ^= (choice as u64) << 48;
             let rewriter = Self {
                 running: Running::new(service, rest.clone()),
@@ -92,7 +94,7 @@ impl Rewriter {
         Ok(self.update(Said { verification: Some(verification), ..said }))
     }
 
-    /// If none is left, the answer's end.
+    /// The next sentence whose objects are all supported, or the answer's end if none is left.
     async fn supported_sentence(&mut self) -> Result<(Said, Verification), Failure> {
         let mut removed = Vec::new();
         loop {
@@ -137,7 +139,7 @@ impl Rewriter {
         while sentence.last().is_none_or(|token| token.finish.is_none()) {
             let token = self.read_token().await?;
             let can_cut = sentence.last().is_some_and(|token| token.is_settled);
-            // The token's `text` may be held back, as the possible start of a stop string.
+            // Not the token's `text`, which may be held back as the start of a stop string.
             let next = self.service.prompter.vocabulary.text(token.id);
             if can_cut && ends_sentence(&text, &next) {
                 self.opening.push(token);
@@ -179,7 +181,8 @@ impl Rewriter {
         self.ruled_out_for_now.extend(first.filter(|token| !self.ruled_out.contains(token)));
     }
 
-    /// Keeps the sentence up to its first ruled-out token, which greedy decoding would only write again.
+    /// Restarts from just before the sentence's first ruled-out token. The text up to there is
+    /// kept, since greedy decoding would only write it again.
     fn retry(&mut self, mut sentence: Vec<Token>) {
         let ruled_out = &self.ruled_out | &self.ruled_out_for_now;
         let first_ruled_out = sentence.iter().position(|token| ruled_out.contains(&token.id));
@@ -194,7 +197,7 @@ impl Rewriter {
     fn restart(&mut self, opening: Vec<Token>) {
         self.checker.work().discarded_tokens += self.opening.len() + self.running.unread();
         self.opening = opening;
-        // With the same seed, its draws would repeat those of the text that was kept.
+        // With the same seed, the new request would repeat the random draws of the kept text.
         self.rest.sampling.seed = self.rest.sampling.seed.wrapping_add(1 << 56);
 
         let mut request = Request { is_follow_up: true, ..self.rest.clone() };

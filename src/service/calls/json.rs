@@ -6,7 +6,7 @@ use crate::prompt::CallStyle;
 
 #[derive(Default)]
 pub struct Reader {
-    /// What has come since the last call's arguments. It leads up to the next call's.
+    /// The text since the last call's arguments, which has the next call's name.
     head: String,
     /// How many braces are open, while arguments are being read.
     depth: Option<usize>,

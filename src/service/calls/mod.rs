@@ -17,9 +17,9 @@ use crate::verify::Checked;
 /// A call, or a stretch of one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallPart {
-    /// Among the calls of its choice.
+    /// The call's place among the calls of its choice.
     pub index: usize,
-    /// Only its first stretch has one.
+    /// Only a call's first part has the name.
     pub name: Option<String>,
     pub arguments: String,
 }
@@ -83,7 +83,7 @@ struct Parser {
 }
 
 trait LetterReader: Send {
-    /// What the letter adds, if anything, when this many calls have begun.
+    /// What the letter adds to a call, if anything. `calls` is how many calls have begun.
     fn read(&mut self, letter: char, calls: usize) -> Option<CallPart>;
 }
 

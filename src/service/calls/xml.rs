@@ -12,7 +12,7 @@ pub struct Reader {
     /// The line or the value that has begun.
     unread: String,
     tool: String,
-    /// While its value is being read.
+    /// The parameter whose value is being read, if any.
     parameter: Option<String>,
     sent: Sent,
 }
