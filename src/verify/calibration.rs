@@ -36,7 +36,7 @@ struct File {
     weights: String,
     #[serde(flatten)]
     calibration: Calibration,
-    /// For a reader: what it was fitted on.
+    /// What the calibration was fitted on. It is only for people to read.
     #[serde(default)]
     provenance: Value,
 }
@@ -94,7 +94,8 @@ impl Calibration {
         ((confidence / (1.0 - confidence)).ln() - self.intercept) / self.slope
     }
 
-    /// Logistic regression by Newton's method, on log-odds with whether the object was there.
+    /// Logistic regression by Newton's method. A sample is the model's log-odds for an object, and
+    /// whether the object was there.
     pub fn fit(samples: &[(f64, bool)]) -> Result<Self> {
         let real = samples.iter().filter(|(_, is_real)| *is_real).count();
         let invented = samples.len() - real;
@@ -129,8 +130,9 @@ impl Calibration {
     }
 }
 
-/// From the likeliest first tokens of an answer, as text with its log-probability. A word that none
-/// of them begins counts as the least likely of them.
+/// `tokens` are the likeliest first tokens of a reply, with their log-probabilities. A token counts
+/// for "yes" or "no" if it is a prefix of that word, so "Not" does not count. A word with no such
+/// token gets the chance of the least likely token.
 pub fn log_odds_of_yes(tokens: &[(String, f32)]) -> f64 {
     let least = tokens.iter().map(|&(_, logprob)| logprob).fold(0.0, f32::min);
     let log_chance = |word: &str| {

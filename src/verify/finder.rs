@@ -1,5 +1,5 @@
-//! Finds the objects that English text says are there. It goes by the words around a name, and has
-//! no grammar.
+//! Finds the objects that English text says are there. It goes by the words around a name, and does
+//! not parse the sentence.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -21,16 +21,16 @@ const DENIALS: &str = "no not without neither nor absence lack lacks devoid cann
 const CLAUSE_ENDS: &str = ". ! ? ; : \n ( ) but while although though however except besides only \
                            than because so suggesting indicating due";
 
-/// Nor past these, which start to say what something does or where it is.
+/// A denial also stops at these, which start to say what something does or where it is.
 const PHRASE_ENDS: &str = "is are has on in at near next beside behind under above";
 
-/// Denials that are about something other than what is there.
+/// After a denial, these show that it is not about what is there, as in "not only" and "not far".
 const NOT_DENYING: &str = "only just far";
 
 static NOT_OBJECTS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let phrases = entries(include_str!("not_objects.txt"));
     let spellings = |phrase: &str| match phrase.starts_with("_ ") {
-        // Its plural could be a verb, as in "the bus stops". So the list spells out those that are not.
+        // The plural could be a verb, as in "the bus stops", so the list spells out the safe ones.
         true => vec![phrase.to_owned()],
         false => {
             let singular = join(&words(phrase));
@@ -40,7 +40,7 @@ static NOT_OBJECTS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     phrases.flat_map(spellings).collect()
 });
 
-/// The most words in one of those phrases.
+/// The most words in a phrase of `NOT_OBJECTS`.
 const LONGEST_PHRASE: usize = 3;
 
 pub struct Mention {
@@ -49,11 +49,11 @@ pub struct Mention {
     pub span: Range<usize>,
 }
 
-/// Looks for the names in some lists. Of two with the same name, the first list decides.
+/// Looks for the names in some lists. If two lists have the same name, the earlier one decides.
 pub struct Finder<'a>(pub &'a [&'a Names]);
 
 impl Finder<'_> {
-    /// Those that end in `text`, which goes on from `lead_in`.
+    /// The mentions that end in `text`, with `lead_in` read as the words before it.
     pub fn find_after(&self, lead_in: &str, text: &str) -> Vec<Mention> {
         let within_text = |Mention { name, span }| {
             let [start, end] = [span.start, span.end].map(|at| at.saturating_sub(lead_in.len()));
@@ -93,7 +93,7 @@ impl Finder<'_> {
         mentions
     }
 
-    /// With its length in words.
+    /// The longest name at the start of `words`, with its length in words.
     fn longest_name(&self, words: &[Word]) -> Option<(usize, &Arc<Name>)> {
         let longest = self.0.iter().map(|names| names.longest).max()?.min(words.len());
         (1..=longest).rev().find_map(|length| {
@@ -154,7 +154,7 @@ fn ends_denial(words: &[Word]) -> bool {
         || words[0].is_in(", and as") && words.get(1).is_some_and(starts_clause)
 }
 
-/// As in "the driver is not visible".
+/// Whether the words after a name deny it, as in "the driver is not visible".
 fn is_denied_by(after: &[Word]) -> bool {
     let phrase = join(&after[..after.len().min(3)]);
     let rest = ["is not ", "are not ", "isn't ", "aren't "].map(|verb| phrase.strip_prefix(verb));
@@ -189,7 +189,8 @@ fn join(words: &[Word]) -> String {
     Vec::from_iter(words.iter().map(|word| &*word.text)).join(" ")
 }
 
-/// A hyphen between letters joins them, and `'s` stands apart. Markdown's emphasis is left out.
+/// Splits text into words. A hyphen between letters joins them, and `'s` stands apart. Markdown's
+/// emphasis is left out.
 pub(super) fn words(text: &str) -> Vec<Word> {
     let mut words = Vec::new();
     let mut rest = text;

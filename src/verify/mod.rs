@@ -91,14 +91,14 @@ impl Verify {
 
 /// What checks need of a loaded model, and the presets that ask for one.
 pub struct Checks {
-    /// The operator's own.
+    /// The operator's own names, from `--verify-objects`.
     pub names: Names,
     pub calibration: Calibration,
     pub presets: BTreeMap<String, Verify>,
 }
 
 impl Checks {
-    /// Of all that decides a confidence, besides the model and the request.
+    /// A digest of the questions and the calibration, which with the model decide each confidence.
     pub fn digest(&self) -> String {
         let questions = [&self.names, Names::built_in()].map(Names::questions);
         crate::files::digest(json!([questions, self.calibration]).to_string().as_bytes())
@@ -119,7 +119,7 @@ impl Verification {
         self.removed.extend(next.removed);
     }
 
-    /// Some of the objects, each once with its confidence, as in `dog 0.98, cup 0.21`.
+    /// The wanted objects, each once with its confidence, as in `dog 0.98, cup 0.21`.
     pub fn summary(&self, is_wanted: impl Fn(&Checked) -> bool) -> String {
         let mut seen = HashSet::new();
         let wanted = self.objects.iter().filter(|object| is_wanted(object));
@@ -133,7 +133,7 @@ impl Verification {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Checked {
     pub text: String,
-    /// The index of the call whose arguments name it, if the text does not.
+    /// For a mention in a tool call's arguments, the index of that call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call: Option<usize>,
     /// In code points, from the start of the choice's text, or of those arguments.
@@ -144,7 +144,7 @@ pub struct Checked {
 }
 
 impl Checked {
-    /// Where it is among the bytes of its choice's text.
+    /// The mention's range in bytes, given its choice's text.
     pub fn bytes_in(&self, choice: &str) -> std::ops::Range<usize> {
         let byte = |place| choice.char_indices().nth(place).map_or(choice.len(), |(at, _)| at);
         byte(self.start)..byte(self.end)

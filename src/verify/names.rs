@@ -12,7 +12,7 @@ use crate::labels::plural;
 
 pub struct Name {
     pub singular: String,
-    /// Whether it is often a verb or an adjective.
+    /// Whether the word is often a verb or an adjective.
     pub is_ambiguous: bool,
     quantity: Quantity,
 }
@@ -27,10 +27,10 @@ enum Quantity {
 }
 
 impl Name {
-    /// In bytes.
+    /// The most bytes in a name.
     pub const LONGEST: usize = 64;
 
-    /// As in `objects.txt`.
+    /// Parses one entry, written as the top of `objects.txt` describes.
     pub fn parse(entry: &str) -> Result<Self> {
         ensure!(entry.len() <= Self::LONGEST, "a name takes up to {} bytes", Self::LONGEST);
         let entry = entry.trim().to_lowercase();
@@ -118,7 +118,7 @@ impl FromIterator<Name> for Names {
     }
 }
 
-/// What stands between commas and line ends, but for comments.
+/// A list's entries, which commas or line ends separate. Lines that start with `#` are skipped.
 pub fn entries(list: &str) -> impl Iterator<Item = &str> {
     let lines = list.lines().filter(|line| !line.starts_with('#'));
     lines.flat_map(|line| line.split(',')).map(str::trim).filter(|entry| !entry.is_empty())

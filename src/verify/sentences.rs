@@ -3,14 +3,14 @@
 /// What may follow a sentence's full stop.
 const CLOSERS: [char; 8] = ['"', '\'', '”', '’', ')', ']', '*', '_'];
 
-/// Whether `sentence` is whole, given the text that comes `next`. White space goes with the sentence
-/// after it, so that leaving one out leaves no blank lines.
+/// Whether `sentence` is whole, given the text that comes `next`. White space goes with the
+/// sentence after it, so that leaving a sentence out leaves no blank lines.
 pub fn ends_sentence(sentence: &str, next: &str) -> bool {
     let has_stop = sentence.trim_end_matches(CLOSERS).ends_with(['.', '!', '?']);
     let ends = sentence.ends_with(['\n', '。', '！', '？'])
         || next.starts_with(['\n', '\r'])
         || has_stop && next.starts_with(char::is_whitespace);
-    // The number of a list's item is no sentence.
+    // A list item's number, such as "1.", is not a sentence.
     ends && sentence.contains(char::is_alphabetic)
 }
 
