@@ -69,7 +69,8 @@ impl Captioner {
         json!([model_settings, shift, catalog.checks.digest(), prompt, detail, max_tokens, verify])
     }
 
-    /// A fault of the file goes into its row. The engine's would hit every photo, and so ends the run.
+    /// A fault in the file goes into its row. A failure of the engine would hit every photo, and so
+    /// ends the run.
     async fn row(
         &self,
         path: &Path,
@@ -103,7 +104,7 @@ impl Captioner {
         Ok(row)
     }
 
-    /// Steered as the server steers a request that does not say.
+    /// Starts one caption, steered as the server steers a request with no `pti` field.
     fn start(&self, photo: Vec<u8>) -> Result<Answer> {
         let message = Message::about_file(photo, self.detail, &self.prompt)?;
         let conversation = self.service.read(vec![message])?;

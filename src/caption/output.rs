@@ -1,4 +1,4 @@
-//! Where the rows go. They are made in any order, and come out in that of the photos.
+//! Where the rows go. They are made in any order, and come out in the order of the photos.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::files;
 use crate::journal::Journal;
 
 pub struct Output {
-    /// With none, rows are printed.
+    /// `None` if the rows are printed instead.
     file: Option<File>,
     rows: Mutex<Rows>,
 }
@@ -24,13 +24,13 @@ struct Rows {
     printed: usize,
 }
 
-/// It is written at the end. Until then, a journal beside it keeps the captions.
+/// The output file, which is written at the end. Until then a journal beside it keeps the captions.
 struct File {
     path: PathBuf,
     format: Format,
     journal_path: PathBuf,
     journal: Journal,
-    /// An earlier run's, by input.
+    /// The rows that an earlier run finished, by [`Entry::input`].
     saved: HashMap<String, Row>,
 }
 
@@ -93,7 +93,7 @@ impl Output {
         let rows = Vec::from_iter(rows.by_index.into_values());
         let errors =
             Vec::from_iter(rows.iter().filter_map(|row| Some((&row.file, row.error.as_ref()?))));
-        // A mistyped path must not replace the captions of an earlier run.
+        // If all failed, write nothing, so that a mistyped path cannot wipe earlier captions.
         if let Some((file, error)) = errors.first().filter(|_| errors.len() == rows.len()) {
             bail!("no photo could be described. {file}: {error}");
         }

@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use walkdir::{DirEntry, WalkDir};
 
-/// The last three cannot be read. They are taken so that their rows say so.
+/// HEIC, HEIF and AVIF cannot be read. They are listed so that such a photo's row says so.
 const SUFFIXES: &str = "jpg jpeg jfif png webp gif bmp tif tiff heic heif avif";
 
 const LARGEST_FILE: ByteSize = ByteSize::mib(512);
 
-/// Each file as it is, and each folder's pictures in order of name, with those in its subfolders.
+/// Takes each file as given, and each folder's pictures in order of name, with its subfolders'.
 pub fn find_photos(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut photos = Vec::new();
     for path in paths {
@@ -25,7 +25,7 @@ pub fn find_photos(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             match entry {
                 Ok(entry) if is_picture(&entry) => photos.push(entry.into_path()),
                 Ok(_) => {}
-                // Its row will have the cause.
+                // Keep the path, so that reading it fails later and its row has the error.
                 Err(error) => photos.extend(error.path().map(Path::to_owned)),
             }
         }
@@ -37,7 +37,7 @@ pub fn find_photos(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(photos)
 }
 
-/// Such as thumbnails, and the `._` files that macOS puts beside each photo.
+/// Hidden files are skipped, since they are mostly thumbnails or the `._` files of macOS.
 fn is_hidden(entry: &DirEntry) -> bool {
     entry.file_name().as_encoded_bytes().starts_with(b".")
 }

@@ -35,7 +35,7 @@ pub fn print(Row { file, caption, verification, error }: &Row) -> std::io::Resul
     writeln!(out)
 }
 
-/// A file's name or a caption could otherwise give the terminal commands.
+/// Blanks control characters, with which a file's name or a caption could command the terminal.
 fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', " ")
 }
