@@ -18,7 +18,7 @@ pub struct Stopping {
     pub min_tokens: usize,
     /// Tokens that end the answer, and are left out of it.
     pub tokens: BTreeSet<u32>,
-    /// None is empty.
+    /// Strings that end the answer. None of them is empty.
     pub strings: Vec<String>,
 }
 
@@ -33,11 +33,11 @@ impl Stopping {
 #[derive(Clone, Default)]
 pub struct Token {
     pub id: u32,
-    /// What it settled. Text that may yet be part of a character or stop string comes later.
+    /// The text that can now be sent. A partial character or possible stop string is held back.
     pub text: String,
-    /// The same, once the answer has turned to tool calls. Stop strings do not apply there.
+    /// The text, if the token is part of tool calls. Stop strings do not apply there.
     pub call_text: String,
-    /// The same, if the token is part of a thought.
+    /// The text, if the token is part of a thought.
     pub thought: Option<String>,
     /// Whether the answer could be cut here: no text is held back, and no call has begun.
     pub is_settled: bool,
@@ -48,7 +48,7 @@ pub struct Token {
 #[derive(Clone, Copy, Debug)]
 pub enum FinishReason {
     Stop,
-    /// It came to its own end after tool calls.
+    /// The model ended its turn after tool calls.
     Calls,
     Length,
     /// Its grammar could not be followed any further.
@@ -110,7 +110,7 @@ impl Draft {
         match &self.thought {
             Some(thought) if thought.is_closed() => Vec::new(),
             _ if self.generated < stopping.min_tokens => stop_tokens.collect(),
-            // Ending within the thought would leave an empty answer, which does not keep to it.
+            // Stopping within the thought would leave an empty answer, which breaks the grammar.
             Some(thought) if must_keep_to_form => {
                 stop_tokens.filter(|&token| token != thought.end.tag).collect()
             }
@@ -164,7 +164,7 @@ impl Draft {
         Token { id: token, text, call_text, thought: None, is_settled, logprobs, finish }
     }
 
-    /// What the token adds to the thought. `None` if there is none, or it is over.
+    /// The text that the token adds to the thought. `None` if no thought is in progress.
     fn think(&mut self, token: u32, bytes: &[u8], is_last: bool) -> Option<String> {
         if self.thought.take_if(|thought| thought.is_closed()).is_some() {
             return Some(String::new());

@@ -9,8 +9,8 @@ use crate::model::{Hook, Notes, TowerHook};
 use crate::prompt::Prompt;
 
 pub trait Method: Send + Sync {
-    /// The answer's own strand, and then any others, which are given the same tokens. A successor
-    /// needs no more room than they do.
+    /// The answer's own strand, and then any others, which are given the same tokens. The request
+    /// is sized by these, so a successor's strands must need no more cache.
     fn strands(&self) -> Vec<Strand>;
 
     /// Takes each strand's output for one branch, and gives the logits to choose from.
@@ -18,12 +18,13 @@ pub trait Method: Send + Sync {
         strands.swap_remove(0)
     }
 
-    /// A method that only looks at the prompt hands over to another, which starts from the beginning.
+    /// A method that only reads the prompt returns the method that is to write the answer. That one
+    /// starts again from the beginning of the prompt.
     fn successor(&self, _strands: &[Output]) -> Result<Option<Arc<dyn Method>>> {
         Ok(None)
     }
 
-    /// In place of the request's own.
+    /// A search to use in place of the request's sampling or beam search.
     fn search(&self, _: &Request) -> Option<Box<dyn Search>> {
         None
     }
@@ -38,9 +39,9 @@ pub struct Strand {
     pub prompt: Arc<Prompt>,
     /// Whether the request's shift applies to it.
     pub is_shifted: bool,
-    /// None, or one for each tile.
+    /// Hooks for the tower: none, or one for each tile.
     pub tower: Vec<Arc<dyn TowerHook>>,
-    /// It sees the last prompt token and all that follows.
+    /// A hook for the decoder. It sees the last prompt token and all that follows.
     pub decoder: Option<Arc<dyn Hook>>,
     /// Whether that hook sees the stem as well.
     pub hooks_stem: bool,

@@ -38,7 +38,7 @@ pub struct Request {
     /// Tokens that the answer is taken to have begun with. They follow the shift, and are not sent.
     /// A request with a method has none.
     pub answer_start: Vec<u32>,
-    /// Requests that share one take each other's answer tokens from the cache, as far as those
+    /// Requests with the same id reuse each other's cached answer blocks, as far as their tokens
     /// agree. So they must have the same prompt and shift, and no method or beams.
     pub answer_id: Option<AnswerId>,
     pub shift: Option<Shift>,
@@ -48,15 +48,17 @@ pub struct Request {
     pub beams: Option<Beams>,
     pub sampling: Sampling,
     pub stopping: Stopping,
-    /// If the answer begins with a thought. The grammar and stop strings apply to what follows it.
+    /// Set if the answer begins with a thought. The grammar and stop strings apply after it.
     pub thought_end: Option<ThoughtEnd>,
     pub grammar: Option<Grammar>,
     pub ticket: Ticket,
-    /// Its client has queued once already, so it goes ahead of requests that have not begun.
+    /// Whether this is a check's question or a retry. An answer that has begun is waiting for it,
+    /// so it goes ahead of requests that have not begun.
     pub is_follow_up: bool,
 }
 
-/// Stands for one client. All its requests share it, and drop it when the engine is done with them.
+/// Stands for one client. All the client's requests hold it, so it is dropped when the engine is
+/// done with the last of them.
 pub type Ticket = Arc<dyn Send + Sync>;
 
 impl Request {
@@ -96,7 +98,7 @@ pub struct Event {
     pub token: Token,
     pub cached_tokens: usize,
     pub preemptions: usize,
-    /// When its first step was planned.
+    /// When the first step of its sequence was planned.
     pub began: Instant,
     pub at: Instant,
 }
@@ -109,11 +111,11 @@ pub fn most_unread(choices: usize) -> usize {
 /// How busy the engine is in its present step.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
-    /// Tickets with a running sequence.
+    /// How many clients have a running sequence, counted by their tickets.
     pub running: usize,
-    /// The share of the blocks that sequences hold.
+    /// The fraction of the blocks that sequences hold, or of the states if that is larger.
     pub cache_usage: f64,
-    /// Since the start.
+    /// The total since the engine started.
     pub tiles_encoded: u64,
 }
 
@@ -123,7 +125,8 @@ pub struct Engine {
     submissions: std_mpsc::Sender<Submission>,
     limits: Limits,
     load: watch::Receiver<Load>,
-    /// Set before any request's channel is closed for it.
+    /// The error that ended the thread. It is set before the requests' channels close, so a reader
+    /// that finds its channel closed can report the cause.
     fault: Arc<OnceLock<String>>,
 }
 
@@ -165,12 +168,12 @@ impl Engine {
         self.limits.sequences
     }
 
-    /// It never waits for a step.
+    /// The load as last published, so that reading it never waits for a step.
     pub fn load(&self) -> Load {
         *self.load.borrow()
     }
 
-    /// The longest answer for which the cache has room, with its start.
+    /// The most answer tokens for which the cache has room, counting any `answer_start`.
     pub fn room(
         &self,
         prompt: &Prompt,
@@ -191,7 +194,8 @@ impl Engine {
     /// The longest answer must be within [`Engine::room`]. Dropping the receiver cancels the
     /// request. If it closes before every choice has finished, the engine has failed.
     pub fn submit(&self, request: Request) -> mpsc::Receiver<Event> {
-        // Room for the whole answer, since a search sends all of it at once. Only what is used takes memory.
+        // The channel can hold the whole answer, since a beam search sends all of it at once.
+        // Unused capacity takes no memory.
         let (events, receiver) = mpsc::channel(request.choices * request.stopping.max_tokens);
         let _ = self.submissions.send((request, events));
         receiver

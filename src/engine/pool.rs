@@ -43,7 +43,7 @@ impl CachePool {
         self.empty.len() + self.evictable.len()
     }
 
-    /// The share of the entries that are held.
+    /// The fraction of the entries that are held.
     pub fn usage(&self) -> f64 {
         (self.entries.len() - self.available()) as f64 / self.entries.len().max(1) as f64
     }
@@ -63,7 +63,7 @@ impl CachePool {
         Some(id)
     }
 
-    /// Takes a share in the published entry with this key.
+    /// Adds a holder to the published entry with this key.
     pub fn acquire(&mut self, key: &CacheKey) -> Option<EntryId> {
         let id = *self.published.get(key)?;
         let entry = &mut self.entries[id as usize];
@@ -74,7 +74,7 @@ impl CachePool {
         Some(id)
     }
 
-    /// Takes another share in entries that are held.
+    /// Adds a holder to each of these entries, which must already have one.
     pub fn share(&mut self, ids: &[EntryId]) {
         ids.iter().for_each(|&id| self.entries[id as usize].holders += 1);
     }
@@ -113,7 +113,8 @@ impl CachePool {
         if self.is_shared(id) {
             return None;
         }
-        // Giving up the cached original lets a prompt run that fits the cache only once.
+        // With no room for a copy, take the entry out of the prefix cache. Otherwise a prompt that
+        // fills most of the cache could never run.
         self.withdraw(id);
         Some(id)
     }

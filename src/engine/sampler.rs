@@ -51,7 +51,7 @@ impl Sampling {
         Filters { top_k, temperature, top_p, min_p, uniform: rng.random() }
     }
 
-    /// Gives these tokens the lowest bias that a request can.
+    /// Gives these tokens a bias of -100, the lowest that the API allows.
     pub fn rule_out(&mut self, tokens: BTreeSet<u32>) {
         self.logit_bias.retain(|bias| !tokens.contains(&bias.token));
         self.logit_bias.extend(tokens.into_iter().map(|token| Bias { token, added: -100.0 }));
@@ -66,7 +66,8 @@ impl Sampling {
 #[derive(Clone, Default)]
 pub struct TokenCounts {
     generated: HashMap<u32, u32>,
-    /// Each once. They are found at the first draw, so that a request that waits does not hold them.
+    /// The prompt's distinct tokens. They are found at the first draw, so that a waiting request
+    /// takes no memory for them.
     of_prompt: Arc<OnceLock<Box<[u32]>>>,
 }
 

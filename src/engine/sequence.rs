@@ -8,24 +8,24 @@ use super::pool::CacheKey;
 use crate::kernels::{BLOCK_TOKENS, BlockId, StateId};
 use crate::prompt::{Prompt, Tile};
 
-/// The sequences of one answer: one for each strand of its method, and most often just one. They are
-/// given the same tokens, and are admitted, preempted and cancelled together.
+/// The sequences of one answer: one for each strand of its method, and most often just one. They
+/// are given the same tokens, and are admitted, preempted and cancelled together.
 pub struct Group<T> {
     pub id: u64,
     pub sequences: Vec<Sequence>,
     pub client: ClientId,
-    /// When it last started to run, as a count of all that have.
+    /// The serial number of its latest admission. The lower it is, the older the group.
     pub admitted: u64,
-    /// Whether its client has yet to read what it was sent, so that it must not go on.
+    /// Whether its client has left too many tokens unread, so that the group must pause.
     pub is_stalled: bool,
     pub preemptions: usize,
-    /// Whether it was put ahead of others that were waiting.
+    /// Whether it is a follow-up, which goes ahead of other waiting groups.
     pub goes_first: bool,
     /// The worker's own state.
     pub state: T,
 }
 
-/// Groups that have the same one share a client's part of the engine.
+/// Groups with the same id count as one client when the scheduler shares out the engine.
 pub type ClientId = usize;
 
 impl<T> Group<T> {
@@ -33,7 +33,7 @@ impl<T> Group<T> {
         self.sequences.iter().flat_map(|sequence| &sequence.branches)
     }
 
-    /// Of all its branches, computed or not.
+    /// The total length of all its branches, computed or not.
     pub fn tokens(&self) -> usize {
         self.branches().map(Branch::len).sum()
     }
@@ -55,27 +55,29 @@ impl AnswerId {
 }
 
 /// A sequence goes through three stages. Its stem is prefilled into blocks that anyone may share.
-/// Then it leaves the stem: the blocks that the shift changes become private, and it is applied. Last, its
-/// remaining tokens are computed. Preemption sends it back to the start.
+/// Then it *leaves the stem*: it takes private copies of the blocks that the shift changes, and the
+/// shift is applied. Last, its remaining tokens are computed. Preemption sends it back to the
+/// start.
 pub struct Sequence {
     pub prompt: Arc<Prompt>,
-    /// One, or one for each beam. The first is the trunk, which alone computes and shifts the stem.
+    /// One, or one for each beam. Only the first, the *trunk*, computes and shifts the stem.
     pub branches: Vec<Branch>,
     /// One for each block of the stem, the partly filled last one included.
     pub keys: Vec<CacheKey>,
     pub steered: bool,
     /// Whether the last prompt token must wait for a later step than the stem's, as after a shift.
     pub pauses_after_stem: bool,
-    /// It neither reads the prefix cache nor adds to it.
+    /// Whether it bypasses the prefix cache, neither reading it nor adding to it.
     pub is_private: bool,
-    /// If it has one, the full blocks of its answer are published for others with the same.
+    /// If set, the full blocks of its answer are published for requests with the same id.
     pub answer_id: Option<AnswerId>,
     /// Whether its prompt is unlikely to come again, as with a check's question.
     pub is_one_off: bool,
-    /// Where the cached blocks that it could not use, for want of a snapshot, came to an end.
+    /// The end of a cached prefix that it could not use, because no snapshot was there. It takes a
+    /// snapshot at that position, for the next prompt that begins alike.
     pub unused_prefix: Option<usize>,
     pub is_past_stem: bool,
-    /// Of the tile that its next token is in.
+    /// Whether the tile that holds its next token has been encoded.
     pub encoding: TileEncoding,
     /// Prompt tokens that came from the prefix cache, before any preemption.
     pub cached_tokens: usize,
@@ -84,9 +86,9 @@ pub struct Sequence {
 #[derive(Clone, Copy, PartialEq)]
 pub enum TileEncoding {
     Absent,
-    /// The tower makes it, while other sequences take their steps.
+    /// The tower is encoding the tile, or is about to, while other sequences take their steps.
     Awaited,
-    /// The worker has it, from the tower or from a chunk that ended inside the tile.
+    /// The worker has the encoding, from the tower or from a chunk that ended inside the tile.
     Held,
 }
 
@@ -94,12 +96,12 @@ pub enum TileEncoding {
 pub struct Branch {
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
-    /// One more token follows them, which the device is drawing.
+    /// Whether the device is still drawing one more token, which will follow `tokens`.
     pub awaits_token: bool,
     /// How many tokens are in the cache.
     pub computed: usize,
     pub blocks: Vec<BlockId>,
-    /// Of the recurrent layers, after the computed tokens.
+    /// The state of the recurrent layers, after the computed tokens.
     pub state: Option<StateId>,
 }
 
@@ -108,7 +110,7 @@ impl Branch {
         Self { tokens, awaits_token: false, computed: 0, blocks: Vec::new(), state: None }
     }
 
-    /// With the token that it awaits.
+    /// The number of tokens, counting one that is still being drawn.
     pub fn len(&self) -> usize {
         self.tokens.len() + usize::from(self.awaits_token)
     }
@@ -146,17 +148,17 @@ impl Sequence {
         self.branches.iter().all(|branch| branch.computed == branch.len())
     }
 
-    /// Where the stretch of a branch that can be computed without a pause ends.
+    /// The position up to which a branch can be computed without a pause.
     pub fn goal(&self, branch: usize) -> usize {
         let length = self.branches[branch].len();
         let computed = self.branches[branch].computed;
-        // An answer stays out of the stem's steps, since their blocks are published.
+        // Answer tokens never share a step with the stem, whose blocks get published.
         let has_answer = length > self.prompt.tokens.len();
         let must_pause = !self.is_past_stem && (self.pauses_after_stem || has_answer);
         if must_pause {
             return self.prompt.stem_len();
         }
-        // From there on, the cache may have its blocks.
+        // Stop at the first block that holds only answer tokens, since it may be in the cache.
         let edge = self.first_answer_block() * BLOCK_TOKENS;
         if computed < edge && self.answer_key(self.first_answer_block()).is_some() {
             return edge;
@@ -169,8 +171,8 @@ impl Sequence {
         self.prompt.tokens.len().div_ceil(BLOCK_TOKENS)
     }
 
-    /// The key of a block that its answer fills, if that may be shared. The block must be followed
-    /// by a token, since logits come only from a token that is computed.
+    /// The key of a block that is full of answer tokens, if the block may be shared. A token must
+    /// follow the block, since the last token has to be computed to give logits.
     pub fn answer_key(&self, block: usize) -> Option<CacheKey> {
         let AnswerId(id) = self.answer_id?;
         let end = (block + 1) * BLOCK_TOKENS;

@@ -28,7 +28,7 @@ pub struct State {
 pub struct StrandState {
     strand: Strand,
     pub held_tile: Option<HeldTile>,
-    /// For a search, one for each branch. A step may reach only some of them.
+    /// The outputs that a search needs, one for each branch. They may take several steps to arrive.
     outputs: Vec<Output>,
 }
 
@@ -109,7 +109,7 @@ impl Group<State> {
         }
     }
 
-    /// For the tile that the strand's next token is in.
+    /// The job of encoding the tile that holds the strand's next token.
     pub fn tile_job(&self, strand: usize, executor: &mut Executor) -> TileJob {
         let sequence = &self.sequences[strand];
         let hooks = &self.state.strands[strand].strand.tower;
@@ -117,12 +117,13 @@ impl Group<State> {
         executor.tile_job(sequence.prompt.clone(), position, hooks, self.state.cache_salt())
     }
 
-    /// `None` if it searches, or if it ended while its last step was queued.
+    /// The draw of the group's next token from `row` of the logits. `None` if the group uses a
+    /// search, or if its answer ended while this step was queued.
     pub fn draw(&mut self, row: usize) -> Option<Draw<'_>> {
         let State { request, picker: Picker::Draws(sampled), .. } = &mut self.state else {
             return None;
         };
-        // The scheduler may plan for the token that is drawn, unless that is the last.
+        // The scheduler may plan a step for the drawn token, unless `max_tokens` makes it the last.
         let Sequence { branches, prompt, .. } = &mut self.sequences[0];
         let given = prompt.tokens.len() + request.answer_start.len();
         let generated = branches[0].tokens.len() - given;
@@ -173,7 +174,7 @@ impl Group<State> {
         Ok(Searched::Next(self.report(progress)))
     }
 
-    /// Sends what is settled.
+    /// Sends the settled tokens to the client, and marks the answer as over if it has ended.
     fn report(&mut self, progress: Progress) -> Next {
         for (choice, token) in progress.settled {
             // The channel has room for every token, so this fails only if the client has left.

@@ -7,13 +7,13 @@ use crate::prompt::ThoughtEnd;
 pub struct Thought {
     pub end: ThoughtEnd,
     text: TextStream,
-    /// After the closing tag: a mask with a bit for each token, in which only the blank line is set.
-    /// Models always write that, and forcing it means that an answer's first token is known.
+    /// After the closing tag, a token mask that allows only the blank line. Models always write
+    /// that line, and forcing it fixes which token is the answer's first.
     allowed: Option<Vec<u32>>,
 }
 
 impl Thought {
-    /// `None` if the tokens that the answer begins with have ended it.
+    /// The thought as it stands after `answer_start`. `None` if those tokens have ended it.
     pub fn after(end: ThoughtEnd, answer_start: &[u32]) -> Option<Self> {
         let mut thought = Self { end, text: TextStream::default(), allowed: None };
         match answer_start.iter().position(|&token| token == end.tag) {

@@ -1,4 +1,4 @@
-//! The engine's loop: it gives the scheduler's plans to the executor, and the tokens to their answers.
+//! The engine's loop. It gives the scheduler's plans to the executor, and tokens to their answers.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::executor::{Executor, Step};
 use crate::model::Notes;
 use crate::prompt::{Tile, Vocabulary};
 
-/// While every answer waits for its reader, it looks this often whether one has read on.
+/// While every answer is stalled, the loop checks this often whether a client has read on.
 const STALLED_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Worker {
@@ -62,8 +62,8 @@ impl Worker {
         self.step()
     }
 
-    /// Encodes the tile that a sequence awaits, if there is one. The others go on meanwhile.
-    /// Returns whether there was one.
+    /// Encodes the tile that a sequence awaits, while the other sequences go on taking steps.
+    /// Returns whether there was such a tile.
     pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<bool> {
         let Some(index) = self.scheduler.begin_tile() else { return Ok(false) };
         self.scheduler.running[index.group].state.began.get_or_insert_with(Instant::now);
@@ -78,7 +78,8 @@ impl Worker {
 
     pub fn accept(&mut self, (request, events): Submission) {
         let request = Arc::new(request);
-        // A check's question ends with its first token, so it takes nothing of its client's share.
+        // A check's question ends with its first token, so it counts as a client of its own and
+        // does not add to its real client's share.
         let client = match request.is_question() {
             true => Arc::as_ptr(&request).addr(),
             false => Arc::as_ptr(&request.ticket).addr(),

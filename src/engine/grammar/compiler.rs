@@ -16,14 +16,14 @@ use super::schema::{self, Keywords, Obstacles};
 use super::xml::{self, Signatures};
 use crate::prompt::{CallStyle, Notation, Tool, Vocabulary};
 
-/// Any of a run of optional properties may come next, and weighing them takes time by the square of
-/// their number. At this many, a token can cost the whole batch about 30 ms.
+/// Any of a run of optional properties may come next, and the time to check them grows with the
+/// square of their number. At this many, a token can cost the whole batch about 30 ms.
 const MOST_OPTIONAL: usize = 1000;
 
-/// The parser has four items for each of those, and a few for what is around them.
+/// The parser has four items for each optional property, and a few for what is around them.
 const MOST_PARSER_ITEMS: usize = 5 * MOST_OPTIONAL;
 
-/// For finding which of many tools cannot be enforced.
+/// The most time to spend on finding which of many tools cannot be enforced.
 const TIME_TO_BLAME: Duration = Duration::from_secs(2);
 
 pub struct Grammars {
@@ -58,7 +58,7 @@ impl Grammars {
         matcher.map_err(|error| explain(error, Obstacles::default()))
     }
 
-    /// From one call to `most`, each of any of the tools.
+    /// A grammar for one call or more, up to `most`. Each may be of any of the tools.
     pub fn calls(&self, tools: &[Tool], style: CallStyle, most: usize) -> Result<Matcher> {
         let fault = |tool: &Tool| format!("the schema of `{}` cannot be enforced", tool.name);
         let mut signatures = Signatures::default();
@@ -149,7 +149,7 @@ fn json_grammar(schema: Keywords) -> Result<(GrammarWithLexer, Obstacles)> {
         optional <= MOST_OPTIONAL,
         "it has {optional} optional properties in a row, and the limit is {MOST_OPTIONAL}"
     );
-    // Where it is free to, a small model can write white space until its tokens run out.
+    // Spacing is fixed, since a small model can write white space until its tokens run out.
     let spacing = JsonCompileOptions {
         item_separator: ", ".into(),
         key_separator: ": ".into(),
@@ -160,7 +160,7 @@ fn json_grammar(schema: Keywords) -> Result<(GrammarWithLexer, Obstacles)> {
     Ok((GrammarWithLexer::from_json_schema(schema), obstacles))
 }
 
-/// The library's errors have no path, and name its own options and states.
+/// Rewords llguidance's errors, which give no path and name its own options and states.
 fn explain(error: anyhow::Error, obstacles: Obstacles) -> anyhow::Error {
     let text = error.to_string();
     if text.contains("coerce_one_of") {
@@ -185,7 +185,7 @@ fn index(vocabulary: &Vocabulary) -> Result<Index> {
     let digits = Digits::new(vocabulary, &trie.alloc_token_set());
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(ends)));
     let mut factory = ParserFactory::new_simple(&tokens)?;
-    // Its log and its long errors would quote the schema and the answer.
+    // llguidance's log and verbose errors would quote the schema and the answer.
     factory.quiet().limits_mut().verbose_errors = false;
     factory.limits_mut().max_items_in_row = MOST_PARSER_ITEMS;
     Ok(Index { factory, digits })

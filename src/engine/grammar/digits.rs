@@ -1,4 +1,5 @@
-//! Ends numbers. JSON allows any length, and a small model can write digits until its tokens run out.
+//! Limits the length of numbers. JSON allows any length, and a small model can write digits until
+//! its tokens run out.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use crate::prompt::Vocabulary;
 /// Enough for a 64-bit integer, and for all that a 64-bit float holds.
 const MOST_IN_A_ROW: usize = 19;
 
-/// With a third, a number could be too large for a float.
+/// With a third digit, a number could be too large for a float.
 const MOST_IN_AN_EXPONENT: usize = 2;
 
 /// Follows a JSON text, and counts the digits at its end.
@@ -25,7 +26,8 @@ pub struct Digits {
 struct Beginnings {
     digit: SimpleVob,
     zero: SimpleVob,
-    /// Where these are allowed, the digits are within free text, as a call in XML has.
+    /// No number has an `x`, so where one is allowed, the digits are in the free text of an XML
+    /// call and need no limit.
     x: SimpleVob,
 }
 
@@ -41,7 +43,7 @@ pub enum Quoting {
 impl Quoting {
     pub fn after(self, byte: u8) -> Self {
         match (self, byte) {
-            // JSON's strings have no line ends, so a stray quote in XML's text counts no further.
+            // A line end cannot be in a JSON string, so it cancels a stray quote in XML's text.
             (Self::Inside, b'"') | (_, b'\n') => Self::Outside,
             (Self::Inside, b'\\') => Self::AfterBackslash,
             (Self::Outside, b'"') | (Self::AfterBackslash, _) => Self::Inside,

@@ -9,21 +9,21 @@ use llguidance::toktrie::SimpleVob;
 use super::Signatures;
 use super::digits::Digits;
 
-/// The library counts only its lexer's memory. A grammar was measured to take about this many times
-/// that, and this much for each distinct key or value.
+/// llguidance reports only its lexer's memory. A whole grammar was measured to take about
+/// `LEXER_SHARE` times that, plus `LEXEME_BYTES` for each distinct key or value.
 const LEXER_SHARE: usize = 4;
 const LEXEME_BYTES: usize = 2500;
 
 #[derive(Clone)]
 pub struct Matcher {
     parser: llguidance::Matcher,
-    /// For JSON.
+    /// Limits the length of numbers. `None` for a pattern.
     digits: Option<Digits>,
-    /// The end of the turn is among them once the text is whole.
+    /// The tokens that may come next. They include the end of the turn once the text is complete.
     pub(super) allowed: SimpleVob,
-    /// About what it holds before any token.
+    /// An estimate of the memory that it takes before the first token.
     pub(super) bytes: usize,
-    /// For calls in XML.
+    /// Set for calls in XML, whose values cannot be read without it.
     pub(super) signatures: Option<Arc<Signatures>>,
 }
 

@@ -23,7 +23,7 @@ pub use xml::Signatures;
 pub struct Grammar {
     /// `None` while the text is free.
     matcher: Option<Matcher>,
-    /// The calls that may yet begin, after the token that would begin them.
+    /// The token that begins tool calls, and their grammar, while calls may still begin.
     offer: Option<(u32, Matcher)>,
     is_calling: bool,
 }
@@ -37,7 +37,8 @@ impl Grammar {
         Self { is_calling: true, ..Self::of_text(calls) }
     }
 
-    /// The model may turn to calls by writing `opener`: anywhere in free text, or else only first.
+    /// Lets the model turn to calls by writing `opener`. It may do so anywhere in free text, but
+    /// only as its first token if `text` has a grammar.
     pub fn offering(calls: Matcher, opener: u32, mut text: Option<Matcher>) -> Self {
         if let Some(text) = &mut text {
             text.allowed.allow_token(opener);
@@ -45,7 +46,7 @@ impl Grammar {
         Self { matcher: text, offer: Some((opener, calls)), is_calling: false }
     }
 
-    /// About what it holds before any token.
+    /// An estimate of the memory that it takes before the first token.
     pub fn bytes(&self) -> usize {
         self.matchers().map(|own| own.bytes).sum()
     }
@@ -59,7 +60,7 @@ impl Grammar {
         self.matcher.iter().chain(self.offer.iter().map(|(_, calls)| calls))
     }
 
-    /// A bit for each token, unless any may come next.
+    /// A mask with a bit set for each token that may come next. `None` if any may.
     pub fn allowed(&self) -> Option<&[u32]> {
         self.matcher.as_ref().map(|own| own.allowed.as_slice())
     }

@@ -1,4 +1,4 @@
-//! How many optional properties a schema lets come next at once, which is what its tokens cost.
+//! Counts the optional properties that a schema lets come next at once, which sets a token's cost.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,13 +16,14 @@ struct Runs {
     /// The length of the run that an object opens with.
     first: usize,
     longest: usize,
-    /// Stands for the first required property. Branches of a union that differ in it part there.
+    /// A digest of the first required property. Branches of a union that differ in it diverge
+    /// there, so their later runs do not add up.
     tag: Option<String>,
 }
 
 struct Counter<'a> {
     schema: &'a Value,
-    /// Many references may lead to one part, or a part may lead to itself.
+    /// The parts already counted, since many references may lead to one, or a part to itself.
     known: HashMap<*const Value, Runs>,
 }
 

@@ -10,10 +10,11 @@ use super::{strings, unions};
 /// llguidance holds bounds as 64-bit integers. This is the largest float that fits one.
 const LARGEST_BOUND: f64 = 9_223_372_036_854_774_784.0;
 
-/// Of all the `propertyNames` of one schema, with their references followed.
+/// The limit on the total size of a schema's `propertyNames`, with their references followed.
 const MOST_KEY_RULE_BYTES: usize = 64 << 10;
 
-/// Unions that refer to each other could ask for every tag in every part. No real schema comes near.
+/// Bounds the work of requiring tags, since unions that refer to each other could ask for every tag
+/// in every part. No real schema comes near.
 const MOST_TAGGED: usize = 20_000;
 
 const MAPS_OF_SCHEMAS: [&str; 2] = ["properties", "patternProperties"];
@@ -41,15 +42,15 @@ pub type Keywords = Map<String, Value>;
 /// Why llguidance may still refuse a schema. Its own errors do not say where the cause is.
 #[derive(Default)]
 pub struct Obstacles {
-    /// The first, in plain words.
+    /// A message about the first keyword or pattern that cannot be enforced.
     pub keyword: Option<String>,
-    /// The path of the first `oneOf` that has no tag. It is a cause only if its branches can overlap.
+    /// The path of the first `oneOf` that remains. It is a cause only if its branches can overlap.
     pub one_of: Option<String>,
 }
 
 struct Restater<'a> {
     original: &'a Value,
-    /// Of the part in hand, as a JSON pointer.
+    /// The JSON pointer of the part that is being visited.
     path: String,
     /// The parts that references lead to. A definition that nothing uses is left alone.
     referred: Vec<String>,

@@ -40,8 +40,9 @@ fn uuid_version(format: &str) -> Option<u8> {
     format.strip_prefix("uuid")?.parse().ok()
 }
 
-/// A decimal may be a number or a string with a look-ahead, and the number serves. But where only
-/// `null` would remain, the branch stays, so that the schema is refused and no value is lost unseen.
+/// Drops the `anyOf` branches whose pattern cannot be enforced. A decimal, for one, may be a number
+/// or a string with a look-ahead, and the number is enough. But if only `null` would remain, all
+/// stay, so that the schema is refused and the value is not silently always `null`.
 pub fn drop_unreadable_branches(keywords: &mut Keywords) {
     let Some(Value::Array(branches)) = keywords.get_mut("anyOf") else { return };
     branches.iter_mut().filter_map(Value::as_object_mut).for_each(restate_format);
@@ -51,8 +52,8 @@ pub fn drop_unreadable_branches(keywords: &mut Keywords) {
     }
 }
 
-/// Turns a dictionary's `propertyNames` into `patternProperties`. Many dictionaries may refer to one
-/// large rule, so each copy is taken from `bytes_left`.
+/// Turns a dictionary's `propertyNames` into `patternProperties`. Many dictionaries may refer to
+/// one large rule, so the size of each copy is taken from `bytes_left`.
 pub fn restate_key_rule(keywords: &mut Keywords, schema: &Value, bytes_left: &mut usize) {
     let rule = keywords.get("propertyNames").filter(|_| *bytes_left > 0);
     let Some(rule) = rule.map(|rule| resolved(rule, schema)) else { return };

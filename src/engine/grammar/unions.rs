@@ -1,5 +1,5 @@
-//! A `oneOf` cannot be enforced if a value could fit two branches. A *tag* is a property whose value
-//! tells the branches apart, so once each requires it, the union is an `anyOf`.
+//! A `oneOf` cannot be enforced if a value could fit two branches. A *tag* is a property whose
+//! value tells the branches apart, so once each branch requires it, the union can be an `anyOf`.
 
 use std::collections::HashSet;
 
@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::schema::{Keywords, reference, resolved};
 
-/// Returns the pointers of the branches that stand elsewhere, each with the tag that it must require.
+/// Makes each branch of a `oneOf` require its tag. Returns the pointers of the branches that are
+/// references, each with the tag, for the caller to do the same there.
 pub fn restate_tagged(keywords: &mut Keywords, schema: &Value) -> Vec<(String, String)> {
     let Some(tag) = tag(keywords, schema) else { return Vec::new() };
     let before = keywords["oneOf"].clone();
@@ -15,7 +16,8 @@ pub fn restate_tagged(keywords: &mut Keywords, schema: &Value) -> Vec<(String, S
     for branch in keywords["oneOf"].as_array_mut().into_iter().flatten() {
         require(branch, &tag, &mut elsewhere);
     }
-    // Otherwise llguidance sees for itself that they are apart, and references into them stay good.
+    // If nothing changed, llguidance can tell the branches apart itself, and keeping `oneOf` keeps
+    // references into them valid.
     if keywords["oneOf"] != before || !elsewhere.is_empty() {
         let branches = keywords.shift_remove("oneOf");
         keywords.insert("anyOf".into(), branches.into());
@@ -23,8 +25,8 @@ pub fn restate_tagged(keywords: &mut Keywords, schema: &Value) -> Vec<(String, S
     elsewhere
 }
 
-/// A tag that has a default is optional, but a reader needs it to choose the branch. A branch may be
-/// a union itself. What it refers to is added to `elsewhere`, with the tag.
+/// Makes a branch require the tag. A tag with a default is optional, but a reader needs it to
+/// choose the branch. A branch may be a union itself. Its references are added to `elsewhere`.
 pub fn require(branch: &mut Value, tag: &str, elsewhere: &mut Vec<(String, String)>) {
     elsewhere.extend(reference(branch).map(|pointer| (pointer, tag.into())));
     for keyword in ["oneOf", "anyOf"] {

@@ -8,8 +8,9 @@
 //! </function>
 //! ```
 //!
-//! A value with any other rule is in JSON. If the schema has rules across its properties, or is
-//! very large, all the arguments are one line of JSON, in place of the parameters.
+//! A value that is not a plain string, a choice of strings or a boolean is written in JSON. If the
+//! schema has rules across its properties, or is very large, all the arguments are one line of
+//! JSON, in place of the parameters.
 
 use std::collections::HashMap;
 
@@ -18,10 +19,12 @@ use serde_json::{Value, json};
 use super::schema::Keywords;
 use super::strings;
 
-/// Each may need a grammar of its own.
+/// A tool with more parameters is called with one line of JSON, since each parameter may need a
+/// grammar of its own.
 const MOST_PARAMETERS: usize = 64;
 
-/// Each of those grammars that has a reference gets a copy of the schema's definitions.
+/// Each parameter with a reference gets a copy of the schema's definitions. If the copies would be
+/// larger than this, the tool is called with one line of JSON.
 const MOST_COPIED_BYTES: usize = 128 << 10;
 
 const ANNOTATIONS: [&str; 11] = [
@@ -56,7 +59,7 @@ enum Unquoted {
 impl Signatures {
     pub const AFTER_VALUE: &str = "\n</parameter>\n";
 
-    /// A value that the grammar allowed, in JSON.
+    /// Converts a value that the grammar allowed to JSON.
     pub fn to_json(&self, tool: &str, parameter: &str, value: &str) -> String {
         match (self.0.get(&[tool.into(), parameter.into()]), value) {
             (None, _) => value.into(),
@@ -67,7 +70,8 @@ impl Signatures {
         }
     }
 
-    /// Adds a tool, and returns its call in llguidance's notation. `refer` names a schema's grammar.
+    /// Adds a tool, and returns the rule for its call in llguidance's notation. `refer` takes a
+    /// schema, and returns the name by which a rule can use its grammar.
     pub(super) fn add(
         &mut self,
         tool: &str,
@@ -135,13 +139,13 @@ fn copied_bytes(properties: &[(&String, &Keywords)], root: &Keywords) -> usize {
     copies * bytes
 }
 
-/// In the two ways that Zod says so.
+/// Whether no value fits the property, in either of the two ways that Zod writes that.
 fn admits_nothing(property: &Keywords) -> bool {
     property.get("enum") == Some(&json!([])) || property.get("not") == Some(&json!({}))
 }
 
-/// For a property that the model's template writes otherwise than JSON does: its kind, and the rule
-/// for its value.
+/// The kind of a property and the rule for its value, if the model's template does not write it as
+/// JSON.
 fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> {
     let own = Value::Object(cloned(rules(property)));
     if own == json!({"type": "boolean"}) {
@@ -162,7 +166,7 @@ fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> 
     Some((Unquoted::Text, text_rule(property, root)?))
 }
 
-/// For a property that is any string, or one of a list.
+/// The rule for a property that is any string, or one of a list of strings.
 fn text_rule(property: &Keywords, root: &Keywords) -> Option<String> {
     let mut own = cloned(rules(definition(property, root).unwrap_or(property)));
     let Some(choices) = own.remove("enum") else {

@@ -49,7 +49,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For a group that has left `running`, which moves the later ones up.
+    /// Drops the work of a group that has left `running`, and renumbers the groups after it.
     fn forget(&mut self, group: usize) {
         self.shifts.retain(|shifted| shifted.group != group);
         self.pieces.retain(|piece| piece.of.group != group);
@@ -65,7 +65,7 @@ pub struct SequenceIndex {
     pub strand: usize,
 }
 
-/// Some tokens of one branch.
+/// The tokens of one branch that a step computes. The executor gets it as a chunk.
 #[derive(Debug)]
 pub struct Piece {
     pub of: SequenceIndex,
@@ -84,7 +84,7 @@ struct Budget {
 /// Whether a tile's encoding is at hand for the group with this state, so that it needs no tower.
 pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 
-/// The sequences and the state of each group of one request.
+/// A request's groups, made one at a time. Each is its sequences and the worker's state for it.
 pub type Choices<T> = Box<dyn Iterator<Item = (Vec<Sequence>, T)> + Send>;
 
 pub struct Scheduler<T> {
@@ -97,7 +97,7 @@ pub struct Scheduler<T> {
     admissions: u64,
     steps: u64,
     is_tower_busy: bool,
-    /// Of `steps`, those in which the tower was free to take a tile.
+    /// How many of the `steps` began with the tower free to take a tile.
     steps_with_tower: u64,
 }
 
@@ -119,11 +119,13 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Their sequences must never outgrow [`Limits::room`]. One that `goes_first` passes the
-    /// clients in line that have no smaller share, and may run beside a full set of others.
+    /// Queues a request's groups, whose sequences must never outgrow [`Limits::room`]. With
+    /// `goes_first`, they pass waiting clients whose share is no smaller, and may run beyond the
+    /// usual limit on sequences.
     pub fn add(&mut self, client: ClientId, goes_first: bool, mut choices: Choices<T>) {
         let Some((mut sequences, state)) = choices.next() else { return };
-        // An answer has no snapshots, so its blocks would be of no use to others.
+        // With recurrent layers, an answer's blocks are of no use to others, since answers get no
+        // snapshots.
         if self.pools.states.is_some() {
             sequences.iter_mut().for_each(|sequence| sequence.answer_id = None);
         }
@@ -148,7 +150,7 @@ impl<T: 'static> Scheduler<T> {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// The share of the blocks that sequences hold, or of the states if that is larger.
+    /// The fraction of the blocks that sequences hold, or of the states if that is larger.
     pub fn cache_usage(&self) -> f64 {
         self.pools.blocks.usage().max(self.pools.states.as_ref().map_or(0.0, CachePool::usage))
     }
@@ -226,7 +228,7 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Replaces the branches of a running group that has caught up, by any answers.
+    /// Replaces the branches of a running group that has caught up, with one for each answer.
     pub fn rewind(&mut self, group: usize, answers: &[Vec<u32>]) {
         for sequence in &mut self.running[group].sequences {
             rewind(&mut self.pools, sequence, answers);
@@ -269,7 +271,7 @@ impl<T: 'static> Scheduler<T> {
         })
     }
 
-    /// Gives one running sequence its share of the step.
+    /// Plans one running sequence's part of the step, and takes it from the budget.
     fn advance(
         &mut self,
         index: SequenceIndex,
@@ -304,7 +306,8 @@ impl<T: 'static> Scheduler<T> {
         let before_snapshot =
             self.pools.states.as_ref().and_then(|_| sequence.tokens_before_snapshot());
 
-        // Where tiles go one by one they are slow, and one in a step would hold up all other tokens.
+        // A budget of one tile means that tiles are slow. Encoding one within a step would hold up
+        // all other tokens, so it is left to run between steps.
         let defers_tiles = self.limits.step_tiles == 1;
         if defers_tiles && budget.tiles > 0 && tower::stands_at_new_tile(sequence, &is_new) {
             sequence.encoding = TileEncoding::Awaited;
@@ -312,7 +315,8 @@ impl<T: 'static> Scheduler<T> {
             return Ok(());
         }
 
-        // Nothing is promised until every branch has room, since the sequence may be preempted.
+        // The pieces join the plan only once every branch has room, since running out of room may
+        // preempt this sequence.
         let mut pieces = Vec::new();
         let mut left = *budget;
         for branch in 0..active {

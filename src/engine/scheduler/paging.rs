@@ -15,7 +15,7 @@ pub struct Pools {
     pub states: Option<CachePool>,
 }
 
-/// Beyond those that it holds, for the tokens that it has.
+/// How many more blocks the sequence needs to compute all its known tokens.
 pub fn blocks_needed(pool: &CachePool, sequence: &Sequence) -> usize {
     // Leaving the stem may have to copy any block that is shared.
     let settled = |&&id: &&BlockId| sequence.is_past_stem || !pool.is_shared(id);
@@ -43,7 +43,8 @@ pub fn grow(pools: &mut Pools, sequence: &mut Sequence, next: &[(usize, u32)]) {
     sequence.branches = children;
 }
 
-/// Each new branch keeps what it has in common with an old one, and computes at least its last token.
+/// Replaces the branches with one for each answer. Each keeps the blocks that it has in common with
+/// an old branch, and computes at least its last token, to get logits.
 pub fn rewind(pools: &mut Pools, sequence: &mut Sequence, answers: &[Vec<u32>]) {
     assert!(pools.states.is_none(), "a state cannot be rewound");
     let branch = |answer: &Vec<u32>| {
@@ -63,7 +64,7 @@ pub fn rewind(pools: &mut Pools, sequence: &mut Sequence, answers: &[Vec<u32>]) 
     sequence.branches = branches;
 }
 
-/// Returns how many tokens it need not compute.
+/// Takes the stem's next blocks from the prefix cache. Returns how many tokens that spares.
 pub fn take_cached_blocks(pools: &mut Pools, sequence: &mut Sequence) -> usize {
     if !sequence.can_take_from_cache() {
         return 0;
@@ -100,7 +101,8 @@ pub fn take_answer_blocks(pool: &mut CachePool, sequence: &mut Sequence) {
 /// Publishes the blocks that computing `tokens` has completed.
 pub fn publish(pool: &mut CachePool, sequence: &Sequence, tokens: &Range<usize>) {
     let blocks = &sequence.trunk().blocks;
-    // An answer's block waits for the token after it, since its own last may still be on the device.
+    // An answer's block is published only once the token after it is computed. Until then its last
+    // token, which its key needs, may still be on the device.
     for followed in tokens.start.div_ceil(BLOCK_TOKENS).max(1)..tokens.end.div_ceil(BLOCK_TOKENS) {
         if let Some(key) = sequence.answer_key(followed - 1) {
             pool.publish(blocks[followed - 1], key);
@@ -119,7 +121,8 @@ pub fn publish(pool: &mut CachePool, sequence: &Sequence, tokens: &Range<usize>)
     }
 }
 
-/// If it runs out of room, a second call takes up where it stopped.
+/// Makes private the blocks that the shift will change. If it runs out of room, a second call takes
+/// up where it stopped.
 pub fn leave_stem(
     pool: &mut CachePool,
     sequence: &mut Sequence,
@@ -134,7 +137,8 @@ pub fn leave_stem(
     Ok(())
 }
 
-/// Gives the trunk's shifted stem to branches that lost it to a preemption. Returns their number.
+/// Gives the trunk's shifted stem to branches that lost theirs to a preemption. Returns the number
+/// of all the branches, since each can now be computed.
 pub fn share_stem(pool: &mut CachePool, sequence: &mut Sequence) -> usize {
     let [trunk, others @ ..] = &mut sequence.branches[..] else { unreachable!() };
     for branch in others.iter_mut().filter(|branch| branch.blocks.is_empty()) {

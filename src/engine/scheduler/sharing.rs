@@ -17,7 +17,8 @@ pub struct Waiting<T> {
     pub group: Group<T>,
     /// The request's further choices. Each is made only when the one before it starts.
     rest: Choices<T>,
-    /// It may still await a token that the device is drawing, and so must miss this step.
+    /// A preempted group may await a token that the device is still drawing, so it cannot start
+    /// again in the same step.
     preempted_in_step: Option<u64>,
     times_passed: usize,
 }
@@ -42,13 +43,15 @@ impl Shares {
         self.0.get(&group.client).copied().unwrap_or(0)
     }
 
-    /// A stalled group, or else the youngest of the largest share. So the oldest always finishes.
+    /// A stalled group, or else the youngest group of the client with the largest share. So the
+    /// oldest group always finishes.
     fn first_to_give_way<T>(&self, running: &[Group<T>]) -> Option<usize> {
         let rank = |group: &Group<T>| (group.is_stalled, self.of(group), group.admitted);
         (0..running.len()).max_by_key(|&index| rank(&running[index]))
     }
 
-    /// With a lead of only one, the two would swap places for ever.
+    /// The running group's client must lead by two. With a lead of one, the two clients would
+    /// preempt each other for ever.
     fn gives_way<T>(&self, running: &Group<T>, waiting: &Group<T>) -> bool {
         running.is_stalled || self.of(running) >= self.of(waiting) + 2
     }
@@ -64,7 +67,8 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Preempts those that must give way to it. Returns the place of the group that can then start.
+    /// Preempts the groups that must give way to the one at `place` in the line. Returns the place
+    /// of the group that can then start, which may be a newcomer that passes it.
     fn make_way_for(&mut self, mut place: usize) -> Option<usize> {
         let mut has_seat = self.has_seat(&self.waiting[place].group);
         while !has_seat || !self.fits(&self.waiting[place].group, self.spare()) {
@@ -114,13 +118,14 @@ impl<T: 'static> Scheduler<T> {
         candidates.min_by_key(|(_, group)| shares.of(group)).map(|(place, _)| place)
     }
 
-    /// A follow-up has further seats, or it would wait for the answers that are waiting for it.
+    /// Whether the limit on running groups lets this one start. The limit is doubled for a
+    /// follow-up, which would otherwise wait for the very answers that are waiting for it.
     fn has_seat(&self, group: &Group<T>) -> bool {
         self.running.len() < self.limits.sequences * if group.goes_first { 2 } else { 1 }
     }
 
-    /// For all its known tokens. Room for tokens not yet generated is not reserved, since most
-    /// answers end long before their limit.
+    /// What the group still needs for its known tokens. Room for tokens not yet generated is not
+    /// reserved, since most answers end long before their limit.
     fn needed_by(&self, group: &Group<T>) -> Room {
         let mut needed = Room { blocks: 0, states: 0 };
         for sequence in &group.sequences {
@@ -131,7 +136,7 @@ impl<T: 'static> Scheduler<T> {
         needed
     }
 
-    /// What is neither held nor promised.
+    /// The room that running groups neither hold nor still need for their known tokens.
     fn spare(&self) -> Room {
         let mut spare = Room {
             blocks: self.pools.blocks.available(),
@@ -144,8 +149,8 @@ impl<T: 'static> Scheduler<T> {
         spare
     }
 
-    /// A quarter of the states are left for snapshots, or running sequences would push them all out.
-    /// Follow-ups may take half of those, as they have further seats.
+    /// A quarter of the states are left for snapshots, or running sequences would evict them all.
+    /// Follow-ups may take half of that quarter, since they may run beyond the usual limit.
     fn fits(&self, group: &Group<T>, spare: Room) -> bool {
         let needed = self.needed_by(group);
         let states = self.limits.states.filter(|_| !self.running.is_empty()).unwrap_or(0);
@@ -190,7 +195,8 @@ impl<T: 'static> Scheduler<T> {
             }
             *sizes.entry(group.client).or_default() += group.tokens();
         }
-        // The steps that hand out the tower alternate too, however many come between them.
+        // Steps that can start a tile are counted apart, so that tiles too go to old and to small
+        // requests in turn, however many steps run during a tile.
         let count = if self.is_tower_busy { self.steps } else { self.steps_with_tower };
         let favours_small = count.is_multiple_of(2);
         self.running.sort_by_cached_key(|group| {

@@ -1,8 +1,8 @@
-//! The states of a model with recurrent layers, and the snapshots of them that others can go on from.
+//! The states of a model with recurrent layers, and the snapshots that others can go on from.
 //!
-//! A state cannot be cut back to an earlier token, so cached blocks are of use only up to a *snapshot*.
-//! That is a published state, with the key of the block that it ends. Like a block, a state that is
-//! published or shared is copied before it is written to.
+//! A state cannot be cut back to an earlier token, so cached blocks are of use only up to a
+//! *snapshot*. That is a published state, with the key of the block that it ends. Like a block, a
+//! state that is published or shared is copied before it is written to.
 
 use super::paging::NoRoom;
 use super::{Plan, Scheduler, SequenceIndex};
@@ -25,7 +25,7 @@ impl Sequence {
         pictures.chain(ends).chain(self.unused_prefix).filter(|_| !self.is_private)
     }
 
-    /// Those that its trunk has yet to reach.
+    /// The snapshot points that its trunk has yet to reach.
     fn coming_snapshots(&self) -> impl Iterator<Item = usize> {
         self.snapshot_points().filter(|&point| point > self.trunk().computed)
     }
@@ -40,13 +40,14 @@ impl Sequence {
     }
 }
 
-/// Beyond those that it has to itself.
+/// How many more states the sequence needs for each branch to have its own.
 pub fn needed(pool: &CachePool, sequence: &Sequence) -> usize {
     let lacks_one = |branch: &&Branch| branch.state.is_none_or(|state| pool.is_shared(state));
     sequence.branches.iter().filter(lacks_one).count()
 }
 
-/// Of the `cached` blocks that come next, takes the last snapshot. Returns how many blocks lead up to it.
+/// Takes the last snapshot among the next `cached` blocks. Returns how many of those blocks lead up
+/// to it, and so can be used.
 pub fn take_snapshot(pool: &mut CachePool, sequence: &mut Sequence, cached: usize) -> usize {
     let first = sequence.trunk().computed / BLOCK_TOKENS;
     let keys = &sequence.keys[first..][..cached];
@@ -63,7 +64,7 @@ pub fn take_snapshot(pool: &mut CachePool, sequence: &mut Sequence, cached: usiz
     usable
 }
 
-/// If its trunk has just reached a point for a snapshot.
+/// Publishes the trunk's state, if the trunk has just reached a snapshot point.
 pub fn publish(pool: &mut CachePool, sequence: &Sequence) {
     let Branch { computed, state: Some(state), .. } = *sequence.trunk() else { return };
     if sequence.snapshot_points().any(|point| point == computed) {

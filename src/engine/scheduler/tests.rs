@@ -3,8 +3,8 @@
 //! The fake's cached value for a token is a hash of the token and of the value before it, and its
 //! shift rehashes values with the strength. Whenever a branch samples, all its values are compared
 //! with those computed alone. So any block that is stale, shifted twice, shifted by another request
-//! or not shifted at all is found. Where the fake has states, each is a hash of all the values so far
-//! as they were before any shift, and goes into the next value too.
+//! or not shifted at all is found. Where the fake has states, each is a hash of all the values so
+//! far as they were before any shift, and goes into the next value too.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -21,7 +21,7 @@ use crate::prompt::{Prompt, Tile};
 const IMAGE_TOKEN: u32 = 99;
 
 impl<T: Send + 'static> Scheduler<T> {
-    /// For a client of its own.
+    /// Adds one group, as a client of its own.
     fn add_one(&mut self, goes_first: bool, sequences: Vec<Sequence>, state: T) {
         self.add(
             self.groups_added as usize,
@@ -43,17 +43,17 @@ struct Job {
     parts: Vec<(usize, u8, bool)>,
     strength: Option<u8>,
     salted: bool,
-    /// With its start.
+    /// The answer's length, counting the tokens of `answer_start`.
     answer_len: usize,
-    /// How many tokens it is given, and which token follows the first 40 of those.
+    /// How many answer tokens are given, and the token that fills those after the first 40.
     answer_start: (usize, u32),
     answer_id: Option<AnswerId>,
     branches: usize,
-    /// It is another strand of the job before it, with a prompt of its own.
+    /// Whether it is another strand of the job before it, with a prompt of its own.
     is_further_strand: bool,
-    /// Its values differ from everyone else's.
+    /// Whether it bypasses the prefix cache. Its values then differ from those of shared blocks.
     is_private: bool,
-    /// Halfway, it goes back to these many tokens of its answers, once.
+    /// Halfway through, its branches are cut back once to this many answer tokens.
     rewinds_to: Option<usize>,
     arrives: usize,
     leaves: Option<usize>,
@@ -160,7 +160,7 @@ fn shifted_positions(prompt: &Prompt) -> impl Iterator<Item = usize> {
 
 #[derive(Default)]
 struct Outcome {
-    /// With the step of each.
+    /// The step in which each job was answered.
     answered: HashMap<usize, usize>,
     rewound: HashSet<usize>,
     tokens_computed: usize,
@@ -356,7 +356,7 @@ fn simulate(jobs: &[Job], limits: Limits) -> Outcome {
         outcome: Outcome::default(),
     };
     let last_arrival = jobs.iter().map(|job| job.arrives).max().unwrap();
-    // One that never ended would be starved, or be preempted for ever.
+    // The bound catches a job that is starved, or is preempted for ever.
     for now in 0..20_000 {
         simulation.step(now);
         if now >= last_arrival && simulation.scheduler.is_idle() {

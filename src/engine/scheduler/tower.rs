@@ -15,8 +15,8 @@ impl<T: 'static> Scheduler<T> {
         Some(index)
     }
 
-    /// The sequence that is to hold the encoding. It is `None` if that one has left, has been
-    /// preempted or has gone on without it.
+    /// Frees the tower, and returns the sequence that is to hold the encoding. `None` if that
+    /// sequence has left, has been preempted or has gone on without it.
     pub fn finish_tile(&mut self) -> Option<SequenceIndex> {
         self.is_tower_busy = false;
         let index = self.awaiting_tile()?;
@@ -43,7 +43,7 @@ pub fn tiles_to_encode<'a>(
     sequence.prompt.tiles_in(tokens).skip(held).filter(|tile| is_new(tile))
 }
 
-/// Whether its next token is in such a tile.
+/// Whether the sequence's next token is in a tile that the tower has to encode.
 pub fn stands_at_new_tile(sequence: &Sequence, is_new: &dyn Fn(&Tile) -> bool) -> bool {
     let next = sequence.trunk().computed;
     tiles_to_encode(sequence, &(next..next + 1), is_new).next().is_some()

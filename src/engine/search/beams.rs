@@ -27,7 +27,7 @@ struct Beam {
 #[derive(Clone)]
 pub struct BeamSearch {
     settings: Beams,
-    /// Both are best first. The running ones are the sequence's branches.
+    /// Both lists are best first. The running beams are the sequence's branches.
     running: Vec<Beam>,
     finished: Vec<Beam>,
 }
@@ -65,7 +65,8 @@ impl BeamSearch {
         candidates
     }
 
-    /// Transformers supposes that the best running beam could do no better than to end now.
+    /// Whether the search is over. As in transformers, the best running beam is assumed to score no
+    /// better than if it ended now.
     fn is_settled(&self) -> bool {
         let (Some(best), worst) =
             (self.running.first(), self.finished.get(self.settings.count - 1))

@@ -11,7 +11,7 @@ use crate::prompt::Vocabulary;
 pub use beams::{BeamSearch, Beams};
 pub use sampled::Sampled;
 
-/// Grows one sequence.
+/// Chooses one answer's next tokens on the host, from the logits of its branches.
 pub trait Search: Send {
     /// Takes the output of each of the sequence's branches.
     fn step(
@@ -23,9 +23,9 @@ pub trait Search: Send {
 }
 
 pub enum Next {
-    /// Each branch is a present one's index, and a token to add to it.
+    /// The new branches, each as the index of a present branch and a token to add to it.
     Grow(Vec<(usize, u32)>),
-    /// Each branch is a whole answer of at least one token.
+    /// The new branches, each as a whole answer of at least one token.
     Rewind(Vec<Vec<u32>>),
     End,
 }
@@ -45,7 +45,8 @@ pub enum Picker {
     Over,
 }
 
-/// One for each group of sequences that the request needs. A choice's is made when it is asked for.
+/// A picker for each group that the request needs: one for a beam search, or else one for each
+/// choice. They are made lazily, so that waiting choices take no memory.
 pub fn start(request: Arc<Request>) -> Box<dyn Iterator<Item = Picker> + Send> {
     let method = request.method.clone();
     let own = method.as_ref().and_then(|method| method.search(&request));

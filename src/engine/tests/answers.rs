@@ -36,7 +36,7 @@ impl Served {
         self.cases.request(case)
     }
 
-    /// All run at once.
+    /// Submits all the requests before reading any, so that they run together.
     fn answers<const N: usize>(&self, requests: [Request; N]) -> [Vec<Token>; N] {
         let channels = requests.map(|request| self.engine.submit(request));
         channels.map(|mut events| {
@@ -71,7 +71,8 @@ fn texts(answer: &[Token]) -> Vec<&str> {
     answer.iter().map(|token| &*token.text).collect()
 }
 
-/// Between them: biases, grouped heads, head norms, windows, DeepStack, SAM and scaled queries.
+/// These families cover biases, grouped heads, head norms, windows, DeepStack, SAM and scaled
+/// queries.
 #[test]
 fn each_kind_of_model_agrees_with_pytorch_and_replays_graphs() {
     for family in ["llava-hub", "qwen-vl", "qwen2.5-vl-hub", "qwen3-vl", "deepseek-7b-port"] {
@@ -181,7 +182,7 @@ fn a_kernel_that_is_wrong_or_missing_is_replaced() {
     for gpu in gpus.into_iter().chain(others) {
         let served = Served::new("qwen3-vl", &gpu, Limits { sequences: 1, ..ROOMY });
         served.assert_agrees("steered");
-        // The rest stay in use.
+        // Only the faulty kernel is replaced, so graphs stay on unless they would hold it.
         gpu.take_traffic();
         served.assert_agrees("chat");
         let keeps_graphs = matches!(gpu.idle, Some("copy_blocks" | "shift" | "sample"));

@@ -149,7 +149,8 @@ fn the_pictures_of_a_step_share_the_launches_of_the_tower() {
         assert_eq!(engine.worker.load.borrow().tiles_encoded, pictures);
         launches
     });
-    // Only its patches and its projection are a picture's own: three products and their biases.
+    // Only the patch embedding and the projector run for each picture: three products and their
+    // biases.
     assert!(launches[1] - launches[0] <= 2 * 6, "{launches:?}");
 }
 
