@@ -37,7 +37,8 @@ impl RunAhead {
         Ok(ids.into_iter().map(|(id, _)| id).zip((drawn.picks)()?).collect())
     }
 
-    /// All the ids as one tensor. While the same sequences decode, that takes no copy at all.
+    /// Joins a step's token ids into one tensor. While the same sequences decode, that takes no
+    /// copy at all.
     pub fn join(&self, tokens: &[Tokens], model: &Model) -> Result<Tensor> {
         let are_neighbours = |left: &Tokens, right: &Tokens| match (left, right) {
             (Tokens::Known(_), Tokens::Known(_)) => true,

@@ -14,7 +14,7 @@ pub struct Profile {
     pub name: &'static str,
     pub step_tokens: usize,
     pub step_tiles: usize,
-    /// The numbers of clients that show its speed, from idle to full.
+    /// The numbers of clients that `pti bench` times by default, from idle to full.
     pub client_counts: &'static [usize],
     /// The type in which candle's own operations are fastest.
     portable_dtype: DType,
@@ -95,7 +95,7 @@ impl Placement {
         }
     }
 
-    /// `name` is that of some kernels, or `auto`. Tuned ones are checked as the model loads.
+    /// `name` is the value of `--kernels`. Tuned kernels are checked as the model loads.
     pub fn kernels(&self, name: &str) -> Result<Arc<dyn Kernels>> {
         let device = self.open()?;
         let profile = Profile::of(&device)?;

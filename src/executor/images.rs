@@ -20,7 +20,7 @@ impl SharedImageCache {
         self.0.lock().expect("nothing panics while it is held")
     }
 
-    /// On the executor's device, if a request with no salt has left it here.
+    /// The tile's encoding, on the executor's device, if a request with no salt has cached it.
     pub fn encoding(&self, tile: &Tile) -> Option<Tensor> {
         self.lock().get(&ImageCache::key(&tile.hash, ""))
     }
@@ -42,7 +42,7 @@ impl ImageCache {
         Self { most_bytes, ..Self::default() }
     }
 
-    /// Tenants share nothing, since the time of an answer would tell what another has sent.
+    /// The salt keeps tenants apart, since a quick answer would reveal what another has sent.
     pub fn key(tile: &blake3::Hash, salt: &str) -> blake3::Hash {
         blake3::keyed_hash(tile.as_bytes(), salt.as_bytes())
     }
@@ -58,7 +58,7 @@ impl ImageCache {
         Some(encoded)
     }
 
-    /// The key is not in the cache.
+    /// The key must not be in the cache already.
     pub fn insert(&mut self, key: blake3::Hash, encoded: Tensor) {
         let Some(room) = self.most_bytes.checked_sub(bytes_of(&encoded)) else { return };
         while self.bytes > room

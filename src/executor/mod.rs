@@ -33,7 +33,7 @@ pub struct Executor {
     cache: Cache,
     sampler: Box<dyn Sampler>,
     tiles: Tiles,
-    /// The last step's, if it had any.
+    /// The last step's logits, if any of its chunks wanted them.
     logits: Option<Tensor>,
     ahead: RunAhead,
 }
@@ -44,7 +44,7 @@ impl Executor {
         let sampler = model.sampler()?;
         let rows = limits.sequences.min(limits.blocks).min(limits.states.unwrap_or(usize::MAX));
         rehearsal::prepare_replay(&model, &mut cache, rows);
-        // A fault in one of the checks spoils the device, and shows here.
+        // A GPU fault in one of the checks at start spoils the device, so wait and report it now.
         model.kernels().device().synchronize()?;
         Ok(Self {
             limits,
@@ -57,7 +57,7 @@ impl Executor {
         })
     }
 
-    /// Since the start.
+    /// The total since the executor was made.
     pub fn tiles_encoded(&self) -> u64 {
         self.tiles.encoded
     }
@@ -109,7 +109,7 @@ impl Executor {
         std::mem::take(&mut self.ahead).collect()
     }
 
-    /// Waits for some rows of the last step's logits. They are in rising order.
+    /// Downloads these rows of the last step's logits, and waits for them. `rows` is ascending.
     pub fn read_logits(&self, rows: &[usize]) -> Result<Vec<Vec<f32>>> {
         let Some(logits) = &self.logits else { return Ok(Vec::new()) };
         let download =

@@ -11,7 +11,7 @@ use crate::model::{Batch, Cache, Model};
 use crate::prompt::Position;
 use crate::prompt::layouts::Cut;
 
-/// Of each row's logits, so that checking a large batch stays quick.
+/// Only this many of each row's logits are compared, so that checking a large batch stays quick.
 const LOGITS_COMPARED: usize = 512;
 
 /// Records a graph for each size of batch up to `rows`, and keeps them only if all give what plain
@@ -25,7 +25,7 @@ pub fn prepare_replay(model: &Model, cache: &mut Cache, rows: usize) {
 
 fn replay_error(model: &Model, cache: &mut Cache, rows: usize) -> Result<f32> {
     let mut worst = 0f32;
-    // The largest first, since it sizes the memory that they share.
+    // The largest graph first, since it sizes the memory that all the graphs share.
     for size in cache.kv.allow_replay(rows).into_iter().rev() {
         let replayed = decode_twice(model, cache, size)?;
         cache.kv.allow_replay(0);
@@ -40,7 +40,7 @@ fn replay_error(model: &Model, cache: &mut Cache, rows: usize) -> Result<f32> {
 fn decode_twice(model: &Model, cache: &mut Cache, rows: usize) -> Result<Tensor> {
     let mut blocks = Vec::from_iter(0..rows as BlockId);
     decode_once(model, cache, &blocks, 0)?;
-    // Everything that a replay reads differs from what was recorded.
+    // Other blocks, tokens and positions, so that a graph that kept its recorded inputs is caught.
     blocks.reverse();
     decode_once(model, cache, &blocks, 1)
 }
@@ -79,7 +79,7 @@ pub fn rehearse_largest_step(
         top_logprobs: None,
     };
     let draws = Vec::from_iter((0..rows.min(limits.sequences)).map(greedy));
-    // The sampler is given the rows that it draws from, since one on the host would copy them all.
+    // The sampler gets only the rows that it draws from, since one on the host copies all it gets.
     (model.sampler()?.draw(&logits.narrow(0, 0, draws.len())?, &draws)?.picks)()?;
     if let Some(&size) = cache.kv.allow_replay(limits.sequences).last() {
         // A graph that fails is reported by `prepare_replay`.
@@ -89,7 +89,8 @@ pub fn rehearse_largest_step(
     Ok(cache)
 }
 
-/// The token at `index` of a sequence in each block, and in the state of the same number.
+/// Decodes one token at position `index` for each of `blocks`. Each row has one block, and the
+/// state with the same number.
 fn decode_once(
     model: &Model,
     cache: &mut Cache,

@@ -9,14 +9,15 @@ use crate::kernels::{self, BLOCK_TOKENS, Kernels, Memory};
 use crate::model::{Model, SizeCheck};
 use crate::prompt::Prompter;
 
-/// In the host's memory, the default cache has this size, or else room for the context up to this many tokens.
+/// On a CPU the default KV cache has this size, or more if it needs that to hold the context, up to
+/// `DEFAULT_CACHE_TOKENS`.
 const DEFAULT_CACHE: ByteSize = ByteSize::mib(768);
 const DEFAULT_CACHE_TOKENS: usize = 8192;
 
-/// There it also has room for this many states, which is enough for the widest beam search.
+/// That cache also has room for this many states, which is enough for the widest beam search.
 const DEFAULT_STATES: usize = 16;
 
-/// A GPU whose cache would hold less than this, or than the context, does not fit the model.
+/// A model is refused if the GPU's cache would hold neither this many tokens nor the context.
 const FEWEST_TOKENS: usize = 2048;
 
 /// With a very small model, more blocks would only burden the host, which keeps a record of each.
@@ -32,7 +33,7 @@ pub struct Limits {
     pub step_tokens: usize,
     /// Tiles encoded in one step, so that a new photo does not freeze other streams.
     pub step_tiles: usize,
-    /// For encoded tiles that are kept.
+    /// The size of the image cache, which keeps encoded tiles.
     pub image_bytes: usize,
 }
 
@@ -44,7 +45,7 @@ pub struct RequestedLimits {
     pub sequences: usize,
     pub step_tokens: Option<usize>,
     pub step_tiles: Option<usize>,
-    /// Of a device that has memory of its own.
+    /// The fraction of a GPU's memory that the process may use.
     pub memory_fraction: f64,
 }
 
@@ -65,7 +66,7 @@ impl RequestedLimits {
             Some(_) => self.cache_on_device(model, prompter, limits)?,
         };
         let least = cache_size(model, BLOCK_TOKENS, 1);
-        // A slot's number has 32 bits.
+        // A token's slot in the cache is numbered with 32 bits.
         let most = cache_size(model, u32::MAX as usize / BLOCK_TOKENS * BLOCK_TOKENS, 1);
         ensure!(
             (least..=most).contains(&size),
@@ -105,7 +106,7 @@ impl RequestedLimits {
     }
 }
 
-/// `None` for a device that works in the host's memory.
+/// A check that a model's weights fit the GPU. `None` for a device that uses the host's memory.
 pub fn weights_must_fit(kernels: &dyn Kernels, fraction: f64) -> Result<Option<SizeCheck>> {
     let Some(memory) = kernels::memory(kernels.device())? else { return Ok(None) };
     let room = ByteSize(room(memory, fraction));
@@ -123,8 +124,8 @@ fn block_bytes(model: &Model) -> usize {
     model.identity.shape.block_bytes(model.kernels().storage_dtype())
 }
 
-/// Of the smallest cache that holds this many tokens and states. With recurrent layers, half of a
-/// cache is blocks and half is states.
+/// The size of the smallest cache that holds this many tokens and states. With recurrent layers,
+/// half of a cache is blocks and half is states.
 fn cache_size(model: &Model, tokens: usize, states: usize) -> ByteSize {
     let blocks = block_bytes(model) * tokens.div_ceil(BLOCK_TOKENS);
     let bytes = match states * model.state_bytes() {
@@ -137,12 +138,12 @@ fn cache_size(model: &Model, tokens: usize, states: usize) -> ByteSize {
 /// How much more this process may take, if it keeps to `fraction` of the total.
 fn room(memory: Memory, fraction: f64) -> u64 {
     let allowed = (memory.total as f64 * fraction) as u64;
-    // The driver and cuBLAS load their code as it is first used.
+    // Some is left free, since the driver and cuBLAS load their code as it is first used.
     let reserve = memory.total / 50;
     allowed.saturating_sub(memory.ours).min(memory.free.saturating_sub(reserve))
 }
 
-/// `memory` is as it is after the largest step.
+/// `memory` was measured after rehearsing the largest step.
 fn gpu_cache_size(
     memory: Memory,
     fraction: f64,

@@ -34,13 +34,13 @@ pub struct Chunk<'a> {
     pub state: Option<StateId>,
     pub positions: Range<usize>,
     pub tokens: Tokens<'a>,
-    /// Those of its last token.
+    /// Whether the logits of its last token are needed.
     pub wants_logits: bool,
     pub hook: Option<&'a Arc<dyn Hook>>,
     /// None, or one for each of the prompt's tiles.
     pub tower_hooks: &'a [Arc<dyn TowerHook>],
     pub cache_salt: &'a str,
-    /// From the outcome of the chunk before it.
+    /// The encoding of the tile that it starts in, from the chunk before it or from a tile job.
     pub held_tile: Option<&'a HeldTile>,
 }
 
@@ -60,7 +60,7 @@ pub struct HeldTile {
 /// What one chunk leaves.
 #[derive(Default)]
 pub struct Outcome {
-    /// Of the step's logits, if it wanted any.
+    /// Its row in the step's logits, if it wanted any.
     pub row: Option<usize>,
     pub notes: Notes,
     pub held_tile: Option<HeldTile>,
