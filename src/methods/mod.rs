@@ -31,7 +31,7 @@ pub enum Spec {
     Opera(opera::Opera),
 }
 
-/// What the methods need of a loaded model, and the presets that name one.
+/// What the methods need to know of the loaded model, and the method of each preset that has one.
 pub struct Methods {
     pub layers: usize,
     /// Whether some of the layers keep a state, in place of attending.
@@ -70,7 +70,7 @@ impl Spec {
         Ok(Some(serde_path_to_error::deserialize(value)?))
     }
 
-    /// How many beams it has if the request does not say, for a method that always searches.
+    /// The default number of beams, for a method that always searches by beams.
     pub fn beams(&self) -> Option<usize> {
         if let Self::Opera(own) = self { own.beams() } else { None }
     }
@@ -93,7 +93,7 @@ impl Methods {
         }
     }
 
-    /// `spec` has been checked.
+    /// `spec` must have passed [`Methods::check`].
     pub fn start(&self, spec: &Spec, question: &Question) -> Result<Arc<dyn Method>, PromptError> {
         Ok(match spec {
             Spec::Vcd(own) => Arc::new(own.start(question)),
@@ -117,7 +117,7 @@ fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>
     Ok(())
 }
 
-/// The first and the last.
+/// The first and the last layer of a range, counted from 0. `None` means the method's default.
 pub type Layers = Option<[usize; 2]>;
 
 fn check_layers(layers: Layers, count: usize) -> Result<()> {
@@ -126,7 +126,7 @@ fn check_layers(layers: Layers, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// By default, the share of the depth that the authors' layers have in their model of 32.
+/// The given `layers`, or else the authors' range in their model of 32 layers, scaled to `count`.
 fn layer_range(layers: Layers, [first, last]: [usize; 2], count: usize) -> RangeInclusive<usize> {
     let edge = |of_32: usize| (of_32 * count + 16) / 32;
     let [first, last] = layers.unwrap_or([edge(first).min(edge(last + 1) - 1), edge(last + 1) - 1]);
@@ -139,7 +139,8 @@ fn contrast(request: &Request, mut strands: Vec<Output>, weight: f32, beta: f32)
     let mut output = strands.remove(0);
     let own = &mut output.logits;
     let other = strands.first().map(|strand| &strand.logits);
-    // These may forbid all that are left, and the best of the rest must then serve.
+    // These constraints may forbid every token that passes the cut. So the cut is then finite, and
+    // the best of the other tokens can still be chosen.
     let is_constrained = request.grammar.is_some()
         || request.thought_end.is_some()
         || request.stopping.min_tokens > 0;

@@ -16,10 +16,11 @@ use crate::kernels::{OpenAttention, likeliest, moved};
 use crate::model::{Hook, Notes};
 use crate::prompt::{Prompt, Vocabulary};
 
-/// This many tokens are judged by their attention on the image, and are not gone back to.
+/// This many tokens at an answer's start are judged by their attention on the image. A rollback
+/// never goes back to them.
 const OPENING: usize = 10;
 
-/// The farthest that it goes back.
+/// The most tokens that a rollback can go back.
 const HISTORY: usize = 512;
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -124,8 +125,8 @@ impl Trail {
         self.on_image = prompt.image_positions().map(|position| row[position]).sum();
     }
 
-    /// The token that it leans on most, and its penalty. The authors keep the scores in f16, whose
-    /// rounding decides ties.
+    /// The index of the token that the answer leans on most, and the answer's penalty. The authors
+    /// keep the scores in f16, whose rounding decides ties.
     fn judge(&self) -> (usize, f32) {
         let (column, score) = likeliest(&Vec::from_iter(
             self.columns.iter().map(|product| f16::from_f32(1e-7 * product).to_f32()),
@@ -149,7 +150,7 @@ impl Trail {
 struct Position {
     search: BeamSearch,
     trails: Vec<Trail>,
-    /// For each beam, the column that most of its candidates lean on.
+    /// For each beam, the index of the answer token that most of its candidates lean on.
     leaned_on: Vec<usize>,
     /// The beams and tokens that have been chosen here.
     tried: Vec<(usize, u32)>,
@@ -159,7 +160,7 @@ struct Position {
 enum Branches {
     /// The beams, whose last tokens are new.
     Beams,
-    /// Each a beam, and a token that it may take, with that token's logit.
+    /// Each is a beam's index, a token that the beam may take, and that token's logit.
     Candidates(Vec<(usize, u32, f32)>),
     /// The beams of a position that has been gone back to.
     Revisited,
@@ -170,7 +171,7 @@ struct Retrospect {
     now: Position,
     /// The last [`HISTORY`] positions.
     past: VecDeque<Position>,
-    /// By position.
+    /// How often the search has gone back to each position.
     rollbacks: HashMap<usize, usize>,
     branches: Branches,
 }
@@ -300,7 +301,8 @@ impl Retrospect {
         progress
     }
 
-    /// The index in the past of the position after a column that every beam has leaned on too often.
+    /// The index in `past` to go back to, if every beam has leaned on one token too often. It is
+    /// the position after that token, or the token's own once that has used up its rollbacks.
     fn rollback(&mut self) -> Option<usize> {
         let Opera { candidates, threshold, .. } = self.settings;
         let column = mode(&self.now.leaned_on);

@@ -1,4 +1,5 @@
-//! Paying More Attention to Image (arXiv 2407.21771), and away from what text alone would give.
+//! Paying More Attention to Image (arXiv 2407.21771): raises attention on the picture, and moves
+//! the logits away from those that the text alone gives.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;

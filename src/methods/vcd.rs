@@ -1,4 +1,5 @@
-//! Visual Contrastive Decoding (arXiv 2311.16922): away from what a noised picture would give.
+//! Visual Contrastive Decoding (arXiv 2311.16922): moves the logits away from those that a noised
+//! picture gives.
 
 use std::f64::consts::TAU;
 use std::sync::Arc;
@@ -75,7 +76,7 @@ struct Noise {
 
 impl TowerHook for Noise {
     fn patches(&self, patches: Tensor) -> Result<Tensor> {
-        // Box and Muller's transform, of the two halves of one number.
+        // The Box-Muller transform, with the two halves of one random number as its inputs.
         let normal = |index| {
             let bits = splitmix(self.seed, index);
             let [radius, angle] =
@@ -88,7 +89,8 @@ impl TowerHook for Noise {
     }
 }
 
-/// SplitMix64's output at `index`. It is simple enough for a reference to draw the same noise.
+/// SplitMix64's output at `index`. It is simple enough for the PyTorch reference to draw the same
+/// noise.
 fn splitmix(seed: u64, index: usize) -> u64 {
     let x = seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);

@@ -1,4 +1,5 @@
-//! VISTA (arXiv 2502.03628): toward what the picture adds to the prompt, with earlier layers' logits.
+//! VISTA (arXiv 2502.03628): turns each MLP's output toward what the picture adds to the prompt,
+//! and mixes in the logits of earlier layers.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -77,7 +78,7 @@ struct Steering {
     settings: Vista,
     mixed: RangeInclusive<usize>,
     prompt: Arc<Prompt>,
-    /// For each layer.
+    /// For each layer, the last token's hidden state with the pictures less that without them.
     directions: Vec<Tensor>,
 }
 

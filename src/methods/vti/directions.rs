@@ -15,7 +15,7 @@ const FORMAT: &str = "vti 1";
 
 /// Both tensors are f32, in host memory.
 pub struct Directions {
-    /// `[layers, rows, width]` of the tower. With one row, it serves for all.
+    /// `[layers, rows, width]` of the tower. If `rows` is 1, that direction serves every row.
     pub image: Tensor,
     /// `[layers, width]` of the decoder.
     pub text: Tensor,

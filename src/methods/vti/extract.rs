@@ -18,7 +18,8 @@ use crate::model::{LayerOutput, Model, TowerHook};
 use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
 use crate::steering::extract::aggregate;
 
-/// A line of the authors' file.
+/// A line of the pairs file, in the authors' format. `value` is the faithful caption, and `h_value`
+/// the invented one.
 #[derive(Deserialize)]
 pub struct Pair {
     pub image: PathBuf,
@@ -31,9 +32,9 @@ pub struct Extractor<'a> {
     pub model: &'a Model,
     pub prompter: &'a Prompter,
     pub detail: Detail,
-    /// Masked copies of each photo.
+    /// How many masked copies of each photo are encoded.
     pub trials: usize,
-    /// The share of the patches that each one hides.
+    /// The fraction of the patches that each copy hides.
     pub masked: f64,
 }
 
