@@ -37,7 +37,7 @@ enum Kind {
     Schema,
 }
 
-/// Seconds from the start of its round.
+/// One client's times, in seconds from the start of its round.
 struct Timing {
     first_token: f64,
     last_token: f64,
@@ -58,7 +58,7 @@ pub struct Bench<'a> {
 impl Bench<'_> {
     pub fn run(self, clients: &[usize]) -> Result<Report> {
         let warm_up = self.round(1, Kind::Steered)?;
-        // The first schema indexes the vocabulary.
+        // Compiling the first schema indexes the vocabulary, which must not be timed.
         self.grammars.json(long_list(self.work.tokens))?;
         let rows = clients.iter().map(|&clients| self.row(clients)).collect::<Result<_>>()?;
         Ok(Report { work: self.work, prompt_tokens: warm_up[0].prompt_tokens, rows })
@@ -90,7 +90,7 @@ impl Bench<'_> {
             logprobs_to_plain: to_plain(Kind::Logprobs),
             schema_to_plain: to_plain(Kind::Schema),
         };
-        // So that a run that is cut short still tells something.
+        // Logged now, so that a run that is cut short still gives some figures.
         let first_token_ms = row.first_token_ms.median;
         let total = row.total_tokens_per_second.median;
         tracing::info!("first token in {first_token_ms:.0} ms, {total:.1} tokens/s in all");

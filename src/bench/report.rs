@@ -47,7 +47,7 @@ impl Spread {
     }
 }
 
-/// A heading, and a row's text under it.
+/// A column's heading, and the function that gives a row's cell in it.
 type Column = (&'static str, fn(&Row) -> String);
 
 const SPEEDS: [Column; 4] = [
