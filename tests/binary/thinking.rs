@@ -138,11 +138,19 @@ fn an_answer_may_run_out_of_tokens_within_its_thought() {
     let server = serve("qwen3.5", "");
     let endless = json!({"reasoning_effort": "low", "max_tokens": 9, "verify": "rewrite",
         "logit_bias": {token_id(&server, "a"): 100}});
-    let response = server.chat(&with(&cases("qwen3.5")["steered"].request(), endless));
+    let response = server.chat(&with(&cases("qwen3.5")["steered"].request(), endless.clone()));
     assert_eq!(thought_of(&response["choices"][0]), "aaaaaaaaa");
     assert_eq!(text_of(&response), "");
     assert_eq!(response["choices"][0]["finish_reason"], "length");
     assert_eq!(response["choices"][0]["verification"]["objects"], json!([]));
+
+    let request = with(&endless, json!({"input": "Hi", "max_output_tokens": 9}));
+    let streamed = events(&server, &request).pop().unwrap()["response"].take();
+    for response in [respond(&server, &request).1, streamed] {
+        let [item] = &response["output"].as_array().unwrap()[..] else { panic!("{response}") };
+        assert_eq!(item["content"][0]["text"], "aaaaaaaaa");
+        assert_eq!(item["status"], "incomplete");
+    }
 }
 
 #[test]

@@ -42,10 +42,10 @@ class Server:
 
 
 @contextmanager
-def serve(flags="--directions directions --api-key secret"):
+def serve(flags="--directions directions --api-key secret", model="tiny"):
     command = [
         ROOT / "target/release/pti",
-        *f"serve --model tiny --dtype f32 --port 0 {flags}".split(),
+        *f"serve --model {model} --dtype f32 --port 0 {flags}".split(),
     ]
     with running(command, cwd=FIXTURES, stderr=subprocess.PIPE, text=True) as process:
         server = Server(process)

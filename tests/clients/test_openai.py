@@ -2,6 +2,7 @@ import openai
 import pytest
 
 from forms import Cups, Scene
+from servers import serve
 
 
 @pytest.fixture
@@ -47,6 +48,20 @@ def test_streamed_response(client, case):
     events = list(client.responses.create(**response(case), stream=True))
     deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
     assert "".join(deltas) == events[-1].response.output_text == case.text
+
+
+def test_a_streamed_thought():
+    asked = {"model": "default", "input": "Hi", "temperature": 0, "max_output_tokens": 9}
+    with serve("", model="families/qwen3.5") as server:
+        client = openai.OpenAI(
+            base_url=f"{server.origin}/v1", api_key="unused", _strict_response_validation=True
+        )
+        events = list(client.responses.create(**asked, reasoning={"effort": "low"}, stream=True))
+    deltas = [event.delta for event in events if event.type == "response.reasoning_text.delta"]
+    [thought] = events[-1].response.output
+    assert deltas
+    assert "".join(deltas) == thought.content[0].text
+    assert thought.status == "incomplete"
 
 
 def test_structured_output(client, case):

@@ -48,7 +48,7 @@ impl Narration {
         events
     }
 
-    /// Of the open item, if there is one.
+    /// The events that end the open item, if there is one.
     fn ending(&self, status: &str) -> Vec<Event> {
         let Some(item) = self.open_item() else { return Vec::new() };
         let whole = self.document.item(item, status);
@@ -80,7 +80,7 @@ impl Narration {
         events
     }
 
-    /// All but its thought and its calls.
+    /// Adds everything in `said` but its thought and its calls.
     fn add_text(&mut self, said: Said) -> Vec<Event> {
         let has_news =
             !said.text.is_empty() || !said.logprobs.is_empty() || said.verification.is_some();
@@ -115,7 +115,7 @@ impl Narration {
         merge([address, fields])
     }
 
-    /// Of the open item.
+    /// The index of the open item in the output.
     fn place(&self) -> usize {
         self.document.items.len() - 1
     }
@@ -141,7 +141,7 @@ impl Narrator for Narration {
     }
 
     fn update(&mut self, Update { mut said, .. }: Update) -> Events {
-        let items = Item::all_in(&said);
+        let items = self.document.items_in(&said);
         let mut events = Vec::new();
         if items.contains(&Item::Thought) {
             events = self.add_thought(std::mem::take(&mut said.thought));

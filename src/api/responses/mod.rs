@@ -128,7 +128,7 @@ fn read(
     Ok((Asked { fields, input: Input::Messages(messages), format, tools }, repeated))
 }
 
-/// OpenAI's limits. It is kept until the answer ends.
+/// The limits are OpenAI's. They matter since the server holds the metadata until the answer ends.
 fn check_metadata(body: &Map<String, Value>) -> Result<(), ApiError> {
     let fits = |(key, value): (&String, &Value)| {
         key.chars().count() <= 64 && value.as_str().is_some_and(|text| text.chars().count() <= 512)

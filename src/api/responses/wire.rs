@@ -11,7 +11,7 @@ use crate::service::Said;
 
 pub struct Document {
     reply: Reply,
-    /// An object of the request's own fields.
+    /// The fields of the request that the response repeats, as one object.
     repeated: Value,
     shelf: Shelf,
     pub said: Said,
@@ -28,25 +28,26 @@ pub enum Item {
     Call(usize),
 }
 
-impl Item {
-    /// Those that a stretch of an answer adds to. An answer that ends with no call has a message.
-    pub fn all_in(said: &Said) -> Vec<Self> {
-        let is_spoken = !said.text.is_empty() || !said.logprobs.is_empty();
-        let ends_in_text = said.finish.is_some() && said.calls.is_empty();
-        let thought = (!said.thought.is_empty()).then_some(Self::Thought);
-        let message = (is_spoken || ends_in_text).then_some(Self::Message);
-        let calls = said.calls.iter().map(|call| Self::Call(call.index));
-        thought.into_iter().chain(message).chain(calls).collect()
-    }
-}
-
 impl Document {
     pub fn new(reply: Reply, repeated: Value, shelf: Shelf) -> Self {
         Self { reply, repeated, shelf, said: Said::default(), items: Vec::new() }
     }
 
     pub fn whole(self, said: Said, totals: &Generation) -> Value {
-        Self { items: Item::all_in(&said), said, ..self }.finish(totals)
+        Self { items: self.items_in(&said), said, ..self }.finish(totals)
+    }
+
+    /// The items that the next stretch of the answer adds to.
+    pub fn items_in(&self, said: &Said) -> Vec<Item> {
+        let is_spoken = !said.text.is_empty() || !said.logprobs.is_empty();
+        let thought = (!said.thought.is_empty()).then_some(Item::Thought);
+        let has_thought = thought.is_some() || self.items.contains(&Item::Thought);
+        let ends_in_thought = has_thought && matches!(said.finish, Some(FinishReason::Length));
+        // Clients expect a message, even an empty one, unless a call or a cut thought is the end.
+        let ends_in_text = said.finish.is_some() && said.calls.is_empty() && !ends_in_thought;
+        let message = (is_spoken || ends_in_text).then_some(Item::Message);
+        let calls = said.calls.iter().map(|call| Item::Call(call.index));
+        thought.into_iter().chain(message).chain(calls).collect()
     }
 
     pub fn finish(&self, totals: &Generation) -> Value {
@@ -64,7 +65,7 @@ impl Document {
         }
     }
 
-    /// With no totals, it has not begun.
+    /// `totals` is `None` in the events that open a stream, before there is any usage.
     pub fn response(&self, totals: Option<&Generation>) -> Value {
         let Reply { id, created, model, shift, .. } = &self.reply;
         let status = self.status();
@@ -134,12 +135,12 @@ impl Document {
     }
 }
 
-/// As 0.7, where a plain conversion would give 0.699999988079071.
+/// Gives 0.7, where a plain conversion to JSON would give 0.699999988079071.
 fn shortest(number: f32) -> Value {
     number.to_string().parse().unwrap_or_default()
 }
 
-/// As an object with that one field, if it has one.
+/// An object to [`merge`] into a reply, with the one field `verification`. Null if none was made.
 pub fn verification(said: &Said) -> Value {
     said.verification.as_ref().map_or(Value::Null, |own| json!({"verification": own}))
 }
