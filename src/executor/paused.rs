@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::{Result, Tensor};
 
-use super::images::{ImageCache, SharedImageCache};
+use super::images::SharedImageCache;
+use super::tiles::Source;
 use super::{Executor, HeldTile};
 use crate::model::{LayerOutput, Model, TowerHook};
 use crate::prompt::Prompt;
@@ -14,25 +15,18 @@ use crate::prompt::Prompt;
 /// speed. The step that reads the tile's tokens takes about as long as this many layers anyway.
 const LAYERS_BETWEEN_PAUSES: usize = 2;
 
-/// It borrows nothing from the executor.
+/// The work of encoding one tile. It borrows nothing, so the executor can run steps meanwhile.
 pub struct TileJob {
     model: Arc<Model>,
     cache: SharedImageCache,
     prompt: Arc<Prompt>,
-    /// Among the prompt's tiles.
+    /// The tile's index among the prompt's tiles.
     index: usize,
     source: Source,
 }
 
-enum Source {
-    Known(Tensor),
-    /// With the key that it is to have in the image cache.
-    Plain(blake3::Hash),
-    Hooked(Arc<dyn TowerHook>),
-}
-
 impl Executor {
-    /// For the tile that has `position`. The last two arguments are as in a [`super::Chunk`].
+    /// The job for the tile at `position`. The last two arguments are as in a [`super::Chunk`].
     pub fn tile_job(
         &mut self,
         prompt: Arc<Prompt>,
@@ -41,11 +35,7 @@ impl Executor {
         cache_salt: &str,
     ) -> TileJob {
         let index = prompt.tiles.partition_point(|tile| tile.positions.end <= position);
-        let key = ImageCache::key(&prompt.tiles[index].hash, cache_salt);
-        let source = match tower_hooks.get(index) {
-            Some(hook) => Source::Hooked(hook.clone()),
-            None => self.tiles.cache.lock().get(&key).map_or(Source::Plain(key), Source::Known),
-        };
+        let source = self.tiles.source(&prompt.tiles[index], tower_hooks.get(index), cache_salt);
         if !matches!(source, Source::Known(_)) {
             self.tiles.encoded += 1;
         }

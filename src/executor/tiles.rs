@@ -1,5 +1,6 @@
 //! Finds or makes the encoding of each tile in a step.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use candle_core::{Result, Tensor};
@@ -20,6 +21,16 @@ pub struct Tiles {
     pub cache: SharedImageCache,
 }
 
+/// Where a tile's encoding is to come from.
+pub enum Source {
+    /// The image cache had it.
+    Known(Tensor),
+    /// The tower, after which it goes into the image cache under this key.
+    Plain(blake3::Hash),
+    /// The tower under a decoding method's hook. The result is altered, so it is never cached.
+    Hooked(Arc<dyn TowerHook>),
+}
+
 enum Encoding {
     Known(Tensor),
     /// An index among the step's new tiles.
@@ -36,6 +47,19 @@ impl Tiles {
 
     pub fn has(&self, tile: &Tile, cache_salt: &str) -> bool {
         self.cache.lock().contains(&ImageCache::key(&tile.hash, cache_salt))
+    }
+
+    pub fn source(
+        &self,
+        tile: &Tile,
+        hook: Option<&Arc<dyn TowerHook>>,
+        cache_salt: &str,
+    ) -> Source {
+        if let Some(hook) = hook {
+            return Source::Hooked(hook.clone());
+        }
+        let key = ImageCache::key(&tile.hash, cache_salt);
+        self.cache.lock().get(&key).map_or(Source::Plain(key), Source::Known)
     }
 
     /// For each chunk, the encodings of the tiles that it has a position in.
@@ -59,7 +83,7 @@ impl Tiles {
         Ok(by_chunk.into_iter().map(|own| own.into_iter().map(tensor).collect()).collect())
     }
 
-    /// A tile with a hook is encoded at once, and is not kept.
+    /// A tile with a hook is encoded at once. Any other new one waits in `new_tiles`, for one batch.
     fn find<'a>(
         &mut self,
         model: &Model,
@@ -72,13 +96,14 @@ impl Tiles {
             return Ok(Encoding::Known(held.encoded.clone()));
         }
         let index = chunk.prompt.tiles.partition_point(|own| own.positions.start < start);
-        if let Some(hook) = chunk.tower_hooks.get(index) {
-            return Ok(Encoding::Known(self.run_tower(model, &[&tile.pixels], &**hook)?.remove(0)));
-        }
-        let key = ImageCache::key(&tile.hash, chunk.cache_salt);
-        if let Some(known) = self.cache.lock().get(&key) {
-            return Ok(Encoding::Known(known));
-        }
+        let key = match self.source(tile, chunk.tower_hooks.get(index), chunk.cache_salt) {
+            Source::Known(known) => return Ok(Encoding::Known(known)),
+            Source::Hooked(hook) => {
+                let mut encoded = self.run_tower(model, &[&tile.pixels], &*hook)?;
+                return Ok(Encoding::Known(encoded.remove(0)));
+            }
+            Source::Plain(key) => key,
+        };
         if let Some(index) = new_tiles.iter().position(|(other, _)| *other == key) {
             return Ok(Encoding::New(index));
         }
