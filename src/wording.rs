@@ -23,7 +23,7 @@ const EXPECTED: [(&str, &str); 11] = [
 ];
 
 /// Patterns for any other part of a message, with plain forms.
-const PHRASES: [(&str, &str); 12] = [
+const PHRASES: [(&str, &str); 13] = [
     // Every flag's range includes its end.
     (r"is not in (\d+)\.\.=(\d+)", "is not from $1 to $2"),
     ("invalid (?:value|type): map,", "invalid type: an object,"),
@@ -31,6 +31,7 @@ const PHRASES: [(&str, &str); 12] = [
     ("invalid type: floating point `", "invalid type: number `"),
     ("invalid type: unit value,", "invalid type: null,"),
     ("invalid type: unit variant,", "invalid type,"),
+    (r"wanted exactly 1 element, (?:more than 1 element|found 0 elements)", "expected a string"),
     ("unknown variant `", "unknown value `"),
     ("number too large to fit in target type", "it is too large"),
     ("cannot parse (?:integer|float) from empty string", "it is empty"),

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -117,7 +118,7 @@ impl Delivery {
         };
         update.map_err(|failure| match failure {
             Failure::Engine(_) => ApiError::internal("the engine has failed"),
-            Failure::TooComplex => ApiError::past_limit("response_format", failure),
+            Failure::TooComplex => ApiError::new(StatusCode::BAD_REQUEST, failure.to_string()),
         })
     }
 

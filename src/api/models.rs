@@ -22,7 +22,7 @@ pub async fn retrieve(
     State(app): State<Arc<App>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let id = id.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
+    let id = id.map_err(|_| ApiError::invalid("model", "it is not valid UTF-8"))?;
     let library = &app.loaded()?.catalog().library;
     entry(&app, library, resolve(&app, library, Some(&id))?).map(Json)
 }

@@ -99,7 +99,8 @@ impl Output {
         }
         if let Some(File { path, format, journal_path, .. }) = self.file {
             files::write(&path, &format.write(&rows)?)?;
-            std::fs::remove_file(journal_path)?;
+            std::fs::remove_file(&journal_path)
+                .with_context(|| format!("cannot remove {}", journal_path.display()))?;
             tracing::info!("wrote {}", path.display());
         }
         Ok(errors.len())

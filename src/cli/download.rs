@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 use url::Url;
@@ -38,8 +38,11 @@ impl LocalFile {
 
 fn download(url: Url) -> Result<NamedTempFile> {
     let client = reqwest::blocking::Client::builder().timeout(LONGEST_SILENCE).build()?;
-    let response = client.get(url).send().and_then(|own| own.error_for_status());
-    let response = response.map_err(reqwest::Error::without_url)?;
+    let response = client.get(url).send().map_err(|error| {
+        let error = anyhow!(error.without_url());
+        anyhow!("{}", error.root_cause())
+    })?;
+    ensure!(response.status().is_success(), "the server answered {}", response.status());
     let mut file = NamedTempFile::new()?;
     let size = std::io::copy(&mut response.take(LARGEST.as_u64() + 1), &mut file)?;
     ensure!(size <= LARGEST.as_u64(), "it is larger than {LARGEST}");

@@ -178,7 +178,9 @@ impl Args {
                 let is_rotated = photo.is_rotated(size);
                 ensure!(
                     !is_rotated || file.stored_size != size,
-                    "its width and height are {size:?}, and its labels swap them"
+                    "its width and height are {} and {}, and its labels swap them",
+                    size.0,
+                    size.1
                 );
                 Ok(is_rotated)
             };

@@ -165,7 +165,10 @@ async fn reload_on(mut hangup: Signal, args: Arc<Args>, app: Arc<App>, served: S
                 app.service.wait().replace_catalog(catalog);
                 tracing::info!("reloaded the directions and presets");
             }
-            Err(error) => tracing::error!("keeping the old directions and presets: {error:#}"),
+            Err(error) => {
+                let cause = crate::wording::plain(&format!("{error:#}"));
+                tracing::error!("keeping the old directions and presets: {cause}");
+            }
         }
     }
 }

@@ -37,8 +37,13 @@ impl Mask {
                 polygons.iter().try_for_each(|p| self.add_polygon(p))
             }
             Segmentation::Runs { size, counts } => {
-                let own = [self.height, self.width];
-                ensure!(*size == own, "its size is {size:?}, and the photo's is {own:?}");
+                let [height, width] = *size;
+                ensure!(
+                    [height, width] == [self.height, self.width],
+                    "it is {width} x {height}, and the photo is {} x {}",
+                    self.width,
+                    self.height
+                );
                 match counts {
                     Counts::Plain(runs) => self.add_runs(runs),
                     Counts::Compressed(text) => self.add_runs(&decompress(text)?),

@@ -147,7 +147,11 @@ impl Photo {
         // Label Studio gives the stored size, but its boxes are on the upright photo.
         ensure!(
             size == labelled || self.is_rotated(size) && self.boxes_fit(size),
-            "its width and height are {size:?}, and its labels say {labelled:?}"
+            "it is {} x {}, and its labels say {} x {}",
+            size.0,
+            size.1,
+            labelled.0,
+            labelled.1
         );
         let mut all = Mask::new(size.0 as usize, size.1 as usize);
         for Object { region, .. } in &self.objects {

@@ -22,7 +22,7 @@ pub fn image_config(config: &Value) -> Value {
         "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5], "min_size": 14, "resample": 3,
         "size": {"shortest_edge": side, "longest_edge": 4 * side},
         "max_image_size": {"longest_edge": side},
-        "min_pixels": 0, "max_pixels": u32::MAX,
+        "do_normalize": true, "min_pixels": 0, "max_pixels": u32::MAX,
     });
     if config["high_res_vision_config"].is_object() {
         settings["high_res_image_mean"] = settings["image_mean"].clone();

@@ -90,7 +90,12 @@ impl ChatTemplate {
         let variables = self.variables(dialogue);
         let rendered = (self.environment.get_template(NAME))
             .and_then(|template| template.render(&variables))
-            .map_err(|error| PromptError::Template(error.to_string()))?;
+            .map_err(|error| match error.detail() {
+                // A template's own refusal is already a sentence for the client.
+                Some(detail) if error.kind() == ErrorKind::InvalidOperation => detail.into(),
+                _ => error.to_string(),
+            })
+            .map_err(PromptError::Template)?;
         let mut pieces = self.unfence(&rendered).ok_or_else(|| {
             PromptError::Template("it cuts a message's text, which is not supported".into())
         })?;

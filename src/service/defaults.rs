@@ -165,7 +165,11 @@ impl SamplingSettings {
     pub fn sampling(self) -> Result<Sampling, OutOfRange> {
         let number =
             |name, value: Option<f32>, plain, range| within(name, value.unwrap_or(plain), range);
-        let top_k = within("top_k", self.top_k.unwrap_or(0), -1..=i64::MAX)?;
+        let top_k = self.top_k.unwrap_or(0);
+        if top_k < -1 {
+            let rule = format!("it must be -1 or more, not {top_k}");
+            return Err(OutOfRange { name: "top_k", rule });
+        }
         Ok(Sampling {
             temperature: number("temperature", self.temperature, 1.0, 0.0..=2.0)?,
             top_p: number("top_p", self.top_p, 1.0, 0.0..=1.0)?,

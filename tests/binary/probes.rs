@@ -70,6 +70,12 @@ fn bench_needs_only_a_config() {
 }
 
 #[test]
+fn random_weights_point_from_deepseeks_original_to_its_port() {
+    let command = "bench --random-weights --model families/deepseek-1.3b-original";
+    assert_has(&finish(&mut pti(command), 1), "Use deepseek-community's port");
+}
+
+#[test]
 fn fidelity_finds_no_gap_in_f32_and_a_small_one_in_int8() {
     let divergences = |dtype| {
         let flags = "--model tiny --directions directions/first.safetensors --tokens 20 pictures/wide.png pictures/tall.png";

@@ -85,6 +85,7 @@ fn a_wrong_setting_is_named() {
         ("--max-json-depth 200".into(), "200 is not from 1 to 127"),
         ("--max-json-depth x".into(), "it must be a whole number"),
         (config("h", "presets.mild.max_tokens = 'x'"), "expected a whole number"),
+        (config("i", "presets.mild.detail = {}"), "presets.mild.detail: expected a string"),
         (config("c", "host = [1]"), "`host` cannot be of type array"),
         (config("d", "port ="), "line 1"),
         (config("e", "presets.mild.vale = 1"), "presets.mild.vale: unknown field"),

@@ -15,7 +15,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 pub enum DataUrlError {
     #[error("the data URL has no comma before its data")]
     NoComma,
-    #[error("the data URL's base64 is invalid: {0}")]
+    #[error("the data URL's base64 is cut short, or has a character that does not belong")]
     Base64(#[from] base64::DecodeError),
 }
 

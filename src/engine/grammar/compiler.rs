@@ -84,13 +84,13 @@ impl Grammars {
         grammars.insert(0, GrammarWithLexer::from_lark(calls_in_lark(&rules, style, most)));
         let digits = Some(self.index()?.digits.clone());
         let matcher = self.matcher(TopLevelGrammar { grammars, max_tokens: None }, digits);
-        let mut matcher = matcher.or_else(|error| {
+        let mut matcher = matcher.or_else(|_| {
             // The error does not say which tool is at fault, so each is tried alone.
             let started = Instant::now();
             for tool in tools.iter().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
                 self.json(arguments_schema(tool)?).with_context(|| fault(tool))?;
             }
-            Err(error.context("they are too complex to enforce together"))
+            Err(anyhow!("they are too complex to enforce together"))
         })?;
         matcher.signatures = (style.notation() == Notation::Xml).then(|| Arc::new(signatures));
         Ok(matcher)
@@ -168,6 +168,8 @@ fn explain(error: anyhow::Error, obstacles: Obstacles) -> anyhow::Error {
         anyhow!("the branches of the `oneOf` at #{path} may overlap. Use `anyOf`")
     } else if text.contains("NoExtension") {
         anyhow!("no answer fits it, as when it is nothing but a reference to itself")
+    } else if text.contains("too big") || text.contains("fuel exhausted") {
+        anyhow!("it is too large or too complex")
     } else {
         anyhow!(obstacles.keyword.unwrap_or(text))
     }

@@ -108,8 +108,9 @@ impl Client {
     fn send(&self, method: Method, path: &str, body: &str) -> Result<Value> {
         let url = self.base.join(path)?;
         let unreachable = |error: reqwest::Error| {
-            let cause = anyhow!(error.without_url());
-            Setback::Passing(cause.context(format!("cannot reach {}", self.address())), None)
+            let error = anyhow!(error.without_url());
+            let message = anyhow!("cannot reach {}: {}", self.address(), error.root_cause());
+            Setback::Passing(message, None)
         };
         let bytes = with_retries(BRIEFLY, || {
             let mut request = self.http.request(method.clone(), url.clone());

@@ -37,22 +37,25 @@ impl Directions {
                 "it is not from `pti extract --method vti`, or is from a later release"
             );
             let mut tensors = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu)?;
-            let mut tensor = |name: &str| {
+            let mut tensor = |name: &str, needed: &[usize]| {
                 let tensor = tensors
                     .remove(name)
                     .with_context(|| format!("it has no `{name}`"))?
                     .to_dtype(DType::F32)?;
+                let own = tensor.dims();
+                ensure!(
+                    own == needed,
+                    "`{name}` has the shape {own:?}, and this model needs {needed:?}"
+                );
                 ensure!(
                     tensor.flatten_all()?.to_vec1::<f32>()?.iter().all(|x| x.is_finite()),
                     "`{name}` holds a NaN or an infinity"
                 );
                 Ok(tensor)
             };
-            let image = tensor("image")?;
-            let text = tensor("text")?;
-            let needed = (model.tower, (model.depth, model.width));
-            let own = (image.dims3()?, text.dims2()?);
-            ensure!(own == needed, "it has the shapes {own:?}, and this model needs {needed:?}");
+            let (layers, rows, width) = model.tower;
+            let image = tensor("image", &[layers, rows, width])?;
+            let text = tensor("text", &[model.depth, model.width])?;
             if metadata(FINGERPRINT) != model.fingerprint {
                 tracing::warn!(
                     "{} was made with another model, {:?}",

@@ -112,10 +112,11 @@ fn noise(dims: &[usize]) -> Result<Tensor> {
 }
 
 fn safetensors_index(mut file: &File) -> Result<HashMap<String, Entry>> {
+    let file_size = file.metadata()?.len();
+    ensure!(file_size >= 8, "it is cut short");
     let mut header_size = [0; 8];
     file.read_exact(&mut header_size)?;
     let header_size = u64::from_le_bytes(header_size);
-    let file_size = file.metadata()?.len();
     ensure!(header_size <= file_size - 8, "it is not a safetensors file");
     let index: Metadata = serde_json::from_reader(BufReader::new(file.take(header_size)))?;
     let data_start = 8 + header_size;

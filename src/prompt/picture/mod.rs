@@ -128,7 +128,7 @@ pub fn unpack_picture(bytes: &[u8]) -> Result<RgbImage, PictureError> {
 fn guarded<T>(
     work: impl FnOnce() -> Result<T, PictureError> + UnwindSafe,
 ) -> Result<T, PictureError> {
-    let cause = "the decoder cannot follow its layout. Convert it to JPEG or PNG";
+    let cause = "its layout is not one that is read here. Convert it to JPEG or PNG";
     catch_unwind(work).unwrap_or(Err(PictureError::Damaged(cause)))
 }
 

@@ -85,7 +85,7 @@ fn every_kind_of_file_reads_as_imagemagick_shows_it() {
         ("fax-3.tiff", "Group 3 fax"),
         ("grey-4.tiff", "rare colour type"),
         ("grey-alpha.tiff", "rare colour type"),
-        ("tiled-planar.tiff", "cannot follow its layout"),
+        ("tiled-planar.tiff", "its layout is not one that is read here"),
     ] {
         kinds.remove(name);
         let refusal = first_page(name).unwrap_err().to_string();
