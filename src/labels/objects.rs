@@ -92,8 +92,9 @@ pub fn plural(name: &str) -> String {
         ("scarf", "scarves"),
         ("y", "ies"),
     ];
-    let is_regular =
-        ["ay", "ey", "oy", "uy", "human", "doberman"].iter().any(|end| name.ends_with(end));
+    let is_regular = ["ay", "ey", "oy", "uy", "human", "doberman", "ottoman"]
+        .iter()
+        .any(|end| name.ends_with(end));
     match irregular.iter().find_map(|(one, many)| Some([name.strip_suffix(one)?, many].concat())) {
         Some(plural) if !is_regular => plural,
         _ if ["s", "x", "ch", "sh"].iter().any(|end| name.ends_with(end)) => format!("{name}es"),

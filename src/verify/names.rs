@@ -67,8 +67,14 @@ impl Name {
         if self.quantity == Quantity::Countable {
             forms.push(plural(&self.singular));
         }
-        let irregular =
-            [("person", "people"), ("ox", "oxen"), ("cactus", "cacti"), ("mango", "mangoes")];
+        let irregular = [
+            ("person", "people"),
+            ("ox", "oxen"),
+            ("cactus", "cacti"),
+            ("mango", "mangoes"),
+            ("mosquito", "mosquitoes"),
+            ("buffalo", "buffaloes"),
+        ];
         let own = irregular.into_iter().filter(|(singular, _)| *singular == self.singular);
         forms.extend(own.map(|(_, plural)| plural.into()));
         forms
@@ -145,6 +151,8 @@ mod tests {
             ("knives", "a knife"),
             ("people", "a person"),
             ("umbrellas", "an umbrella"),
+            ("ottomans", "an ottoman"),
+            ("mosquitoes", "a mosquito"),
             ("unicycle", "a unicycle"),
             ("broccoli", "any broccoli"),
             ("scissors", "a pair of scissors"),
