@@ -218,6 +218,14 @@ fn an_answer_can_be_kept_to_choices_or_to_a_regex() {
 }
 
 #[test]
+fn a_rule_for_keys_may_have_annotations() {
+    let rule = json!({"const": "a", "$comment": "", "x-order": 1});
+    let schema = json!({"type": "object", "propertyNames": rule});
+    let request = with(&shaped(&user(json!("Hi")), schema), json!({"max_tokens": 4}));
+    assert_eq!(Server::tiny("").ask(&request).0, 200);
+}
+
+#[test]
 fn a_rule_for_keys_is_not_copied_without_limit() {
     let dictionary = json!({"type": "object", "propertyNames": {"$ref": "#/$defs/key"}});
     let properties = Map::from_iter((0..900).map(|index| (index.to_string(), dictionary.clone())));

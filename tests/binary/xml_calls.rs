@@ -76,6 +76,13 @@ fn values_are_spelled_as_the_template_spells_them() {
 }
 
 #[test]
+fn a_choice_named_none_is_not_taken_for_null() {
+    let properties = json!({"spice": {"anyOf": [{"enum": ["None"]}, {"type": "null"}]}});
+    let all = arguments(&serve("qwen3.5", ""), &requiring(&function("order", properties)));
+    assert!(all.iter().any(|call| call["spice"] == "None"), "{all:?}");
+}
+
+#[test]
 fn a_free_string_runs_to_the_end_of_its_element() {
     // A random model would never spell that end, so a spare token is made to.
     let folder = crate::harness::copy_of("families/qwen3.5");

@@ -17,6 +17,19 @@ const MOST_KEY_RULE_BYTES: usize = 64 << 10;
 /// in every part. No real schema comes near.
 const MOST_TAGGED: usize = 20_000;
 
+const ANNOTATIONS: [&str; 11] = [
+    "title",
+    "description",
+    "default",
+    "examples",
+    "example",
+    "deprecated",
+    "readOnly",
+    "writeOnly",
+    "$schema",
+    "$id",
+    "$comment",
+];
 const MAPS_OF_SCHEMAS: [&str; 2] = ["properties", "patternProperties"];
 const SCHEMAS_OR_LISTS: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
@@ -85,6 +98,11 @@ pub fn restate(original: &Value) -> (Value, Obstacles) {
         }
     }
     (schema, restater.obstacles)
+}
+
+/// Whether a keyword only describes a value, and rules none out.
+pub fn is_annotation(keyword: &str) -> bool {
+    ANNOTATIONS.contains(&keyword) || keyword.starts_with("x-")
 }
 
 /// The JSON pointer of a part's `$ref`, if that stays within the schema.

@@ -3,7 +3,7 @@
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::schema::{Keywords, resolved};
+use super::schema::{Keywords, is_annotation, resolved};
 
 /// Any other format only annotates, as in JSON Schema itself.
 const ENFORCED_FORMATS: [&str; 10] =
@@ -61,9 +61,8 @@ pub fn restate_key_rule(keywords: &mut Keywords, schema: &Value, bytes_left: &mu
     let Some(mut rule) = rule.as_object().cloned() else { return };
     restate_format(&mut rule);
     rule.retain(|keyword, value| match keyword.as_str() {
-        "title" | "description" | "default" | "examples" => false,
         "type" => *value != "string",
-        _ => true,
+        other => !is_annotation(other),
     });
     if !rule.is_empty() {
         let names_keys =

@@ -16,7 +16,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::schema::Keywords;
+use super::schema::{Keywords, is_annotation};
 use super::strings;
 
 /// A tool with more parameters is called with one line of JSON, since each parameter may need a
@@ -27,20 +27,10 @@ const MOST_PARAMETERS: usize = 64;
 /// larger than this, the tool is called with one line of JSON.
 const MOST_COPIED_BYTES: usize = 128 << 10;
 
-const ANNOTATIONS: [&str; 11] = [
-    "title",
-    "description",
-    "default",
-    "examples",
-    "example",
-    "deprecated",
-    "readOnly",
-    "writeOnly",
-    "$schema",
-    "$id",
-    "$comment",
-];
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+
+/// JSON's spelling, and Python's, which is the one in the model's template.
+const NULLS: [&str; 2] = ["null", "None"];
 
 /// The rule for any string, up to the end of its element. An empty one need not have a line.
 pub(super) const TEXT_RULE: &str = r"text[lazy]: /(?s:.*\n)?<\/parameter>\n/";
@@ -63,8 +53,7 @@ impl Signatures {
     pub fn to_json(&self, tool: &str, parameter: &str, value: &str) -> String {
         match (self.0.get(&[tool.into(), parameter.into()]), value) {
             (None, _) => value.into(),
-            // Python's spelling is the one in the model's template.
-            (Some(Unquoted::TextOrNull), "null" | "None") => "null".into(),
+            (Some(Unquoted::TextOrNull), _) if NULLS.contains(&value) => "null".into(),
             (Some(Unquoted::Boolean), _) => value.to_lowercase(),
             (Some(_), _) => json!(value).to_string(),
         }
@@ -158,9 +147,14 @@ fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> 
         && rules(property).count() == 1
         && *null == json!({"type": "null"})
     {
-        let text = text_rule(text.as_object()?, root)?;
-        let rule =
-            if text == "text" { text } else { format!("({text} | {})", one_of(["null", "None"])) };
+        let text = text.as_object()?;
+        let choices = definition(text, root).unwrap_or(text).get("enum").and_then(Value::as_array);
+        // Only quotes can tell the string "None" from null.
+        if choices.into_iter().flatten().any(|choice| NULLS.iter().any(|null| choice == null)) {
+            return None;
+        }
+        let text = text_rule(text, root)?;
+        let rule = if text == "text" { text } else { format!("({text} | {})", one_of(NULLS)) };
         return Some((Unquoted::TextOrNull, rule));
     }
     Some((Unquoted::Text, text_rule(property, root)?))
@@ -209,7 +203,7 @@ fn definitions(root: &Keywords) -> impl Iterator<Item = (&String, &Value)> {
 fn rules(schema: &Keywords) -> impl Iterator<Item = (&String, &Value)> {
     let annotates = |keyword: &str, value: &Value| match keyword {
         "format" => !value.as_str().is_some_and(strings::is_enforced_format),
-        _ => ANNOTATIONS.contains(&keyword) || keyword.starts_with("x-"),
+        _ => is_annotation(keyword),
     };
     schema.iter().filter(move |(keyword, value)| !annotates(keyword, value))
 }
