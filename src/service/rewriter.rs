@@ -39,7 +39,10 @@ pub struct Rewriter {
     /// Only the first request's count, since later ones find its work in the cache.
     cached_tokens: Option<usize>,
     began: Option<Instant>,
+    /// Over all of the choice's requests.
     preemptions: usize,
+    /// The part of `preemptions` from requests before `running`, since each counts from zero.
+    earlier_preemptions: usize,
 }
 
 impl Rewriter {
@@ -66,6 +69,7 @@ impl Rewriter {
                 cached_tokens: None,
                 began: None,
                 preemptions: 0,
+                earlier_preemptions: 0,
             };
             let next = async |unfinished: Option<Self>| {
                 let Some(mut rewriter) = unfinished else { return Ok(None) };
@@ -155,7 +159,7 @@ impl Rewriter {
         let event = self.running.next().await?;
         self.cached_tokens.get_or_insert(event.cached_tokens);
         self.began.get_or_insert(event.began);
-        self.preemptions = self.preemptions.max(event.preemptions);
+        self.preemptions = self.earlier_preemptions + event.preemptions;
         Ok(event.token)
     }
 
@@ -197,6 +201,7 @@ impl Rewriter {
     fn restart(&mut self, opening: Vec<Token>) {
         self.checker.work().discarded_tokens += self.opening.len() + self.running.unread();
         self.opening = opening;
+        self.earlier_preemptions = self.preemptions;
         // With the same seed, the new request would repeat the random draws of the kept text.
         self.rest.sampling.seed = self.rest.sampling.seed.wrapping_add(1 << 56);
 
