@@ -14,9 +14,10 @@ use super::request::Asked;
 use super::start::{Checked, check};
 use super::{App, Settings, body, images};
 use crate::prompt::ImageFile;
+use crate::service::Service;
 
-/// How many requests are parsed at once, and how many have their pictures unpacked.
-const AT_ONCE: u32 = 4;
+/// How many bodies are parsed at once, and how many compressed ones are decompressed.
+const BODIES_AT_ONCE: usize = 4;
 
 /// Large pictures take more of the unpacking permits: one for this many bytes of pixels.
 const BYTES_PER_PERMIT: u64 = 128 << 20;
@@ -24,8 +25,9 @@ const BYTES_PER_PERMIT: u64 = 128 << 20;
 /// How many schemas are compiled at once. A large one takes a core for a moment, and much memory.
 const SCHEMAS_AT_ONCE: usize = 2;
 
-/// Three queues, so that text and refusals do not wait behind photos or schemas.
+/// Separate queues, so that text and refusals do not wait behind photos or schemas.
 pub struct Queues {
+    decompressing: Arc<Semaphore>,
     parsing: Arc<Semaphore>,
     compiling: Arc<Semaphore>,
     unpacking: Arc<Semaphore>,
@@ -33,11 +35,12 @@ pub struct Queues {
 
 impl Default for Queues {
     fn default() -> Self {
-        let queue = || Arc::new(Semaphore::new(AT_ONCE as usize));
+        let queue = |permits| Arc::new(Semaphore::new(permits));
         Self {
-            parsing: queue(),
-            compiling: Arc::new(Semaphore::new(SCHEMAS_AT_ONCE)),
-            unpacking: queue(),
+            decompressing: queue(BODIES_AT_ONCE),
+            parsing: queue(BODIES_AT_ONCE),
+            compiling: queue(SCHEMAS_AT_ONCE),
+            unpacking: queue(Service::READ_AT_ONCE),
         }
     }
 }
@@ -79,10 +82,10 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let mut body = body::receive(request.into_body(), &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Queues { parsing, compiling, unpacking } = &app.queues;
+    let Queues { decompressing, parsing, compiling, unpacking } = &app.queues;
     if let Some(compression) = compression {
         let unpack = move |app: &App| compression.unpack(&body, &app.settings);
-        body = off_thread(app, unpacking, 1, unpack).await?;
+        body = off_thread(app, decompressing, 1, unpack).await?;
         ticket.add(body.len())?;
     }
     let (mut checked, rest) = off_thread(app, parsing, 1, move |app| {
@@ -107,7 +110,9 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
 
     let (queue, permits) = match files.iter().flatten().map(|file| file.unpacked_bytes).max() {
-        Some(bytes) => (unpacking, bytes.div_ceil(BYTES_PER_PERMIT).min(AT_ONCE.into()) as u32),
+        Some(bytes) => {
+            (unpacking, bytes.div_ceil(BYTES_PER_PERMIT).min(Service::READ_AT_ONCE as u64) as u32)
+        }
         None => (parsing, 1),
     };
     let finish = move |app: &App| finish(app, checked, files, ticket);
