@@ -1,7 +1,7 @@
 //! `tools`, `tool_choice` and `parallel_tool_calls`. Chat and the Responses API spell them
 //! differently, and each route takes both spellings.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -29,7 +29,7 @@ pub struct Tools {
     declared: Vec<Tool>,
     mode: Mode,
     /// The names that `tool_choice` limits the model to.
-    only: Option<HashSet<String>>,
+    only: Option<BTreeSet<String>>,
     is_single: bool,
 }
 
