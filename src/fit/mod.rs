@@ -80,7 +80,7 @@ impl Fit<'_> {
         let mut state = self.resume(path, settings)?;
         let rounds_left = self.rounds.saturating_sub(state.rounds_done);
         // Each photo counts twice: once when it is captioned, and once when it is learned from.
-        let progress = Progress::new(2 * rounds_left * self.round_size(), "steps");
+        let progress = Progress::new(2 * rounds_left * self.round_size(), "passes over a photo");
         while state.rounds_done < self.rounds {
             let by_photo = self.lessons(state.rounds_done, &state.adam, &progress)?;
             self.learn(&by_photo, self.rate(state.rounds_done), &mut state.adam, &progress)?;
@@ -98,6 +98,7 @@ impl Fit<'_> {
         }
         let state: State = files::read_json(path)?;
         let file = path.display();
+        ensure!(state.format_version == STATE_VERSION, "{file} is from a later release");
         for (name, value) in &settings {
             let saved = state.settings.get(name);
             ensure!(
@@ -105,12 +106,9 @@ impl Fit<'_> {
                 "{file} holds a fit with other `{name}`. Choose another --out"
             );
         }
-        ensure!(
-            state.format_version == STATE_VERSION && state.adam.fits(shape),
-            "{file} is damaged, or is from a later release"
-        );
+        ensure!(state.adam.fits(shape), "{file} is damaged");
         tracing::info!("{} of {} rounds are saved", state.rounds_done, self.rounds);
-        Ok(state)
+        Ok(State { settings, ..state })
     }
 
     fn round_size(&self) -> usize {
