@@ -90,12 +90,7 @@ impl ChatTemplate {
         let variables = self.variables(dialogue);
         let rendered = (self.environment.get_template(NAME))
             .and_then(|template| template.render(&variables))
-            .map_err(|error| match error.detail() {
-                // A template's own refusal is already a sentence for the client.
-                Some(detail) if error.kind() == ErrorKind::InvalidOperation => detail.into(),
-                _ => error.to_string(),
-            })
-            .map_err(PromptError::Template)?;
+            .map_err(|error| PromptError::Template(describe(&error)))?;
         let mut pieces = self.unfence(&rendered).ok_or_else(|| {
             PromptError::Template("it cuts a message's text, which is not supported".into())
         })?;
@@ -201,6 +196,15 @@ impl ChatTemplate {
             pieces.extend([Piece::Text(text.into()), markup(after)?]);
         }
         Some(pieces)
+    }
+}
+
+/// What went wrong, which is often the template's own refusal, and the template's line.
+fn describe(error: &Error) -> String {
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), String::from);
+    match error.line() {
+        Some(line) => format!("{cause} (line {line})"),
+        None => cause,
     }
 }
 

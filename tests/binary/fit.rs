@@ -26,7 +26,8 @@ fn desk(photos: usize) -> Desk {
 fn a_fit_that_is_not_confirmed_stores_zeros_and_its_directions() {
     let desk = desk(40);
     let printed = desk.run(&format!("{FIT} --images photos --rounds 1 --out mine.safetensors"), 0);
-    for part in ["40/40 steps", "fitted/random", "not confirmed on 20 other photos", "model-judged"]
+    for part in
+        ["40/40 passes", "fitted/random", "not confirmed on 20 other photos", "model-judged"]
     {
         assert_has(&printed, part);
     }
