@@ -32,7 +32,8 @@ impl Adam {
         [&self.weights, &self.mean_gradient, &self.mean_square].iter().all(|own| own.len() == count)
     }
 
-    pub fn step(&mut self, gradient: &[f32], rate: f32, shape: CacheShape) {
+    /// `pairs` is how many pairs of a key's values RoPE rotates.
+    pub fn step(&mut self, gradient: &[f32], rate: f32, shape: CacheShape, pairs: usize) {
         let gradient_length = length(gradient);
         if !gradient_length.is_finite() {
             return tracing::warn!(
@@ -44,7 +45,7 @@ impl Adam {
         // Both means start at zero, and so are too small by these factors.
         let mean_bias = 1.0 - MEAN_DECAY.powi(self.steps);
         let square_bias = 1.0 - SQUARE_DECAY.powi(self.steps);
-        for index in (0..gradient.len()).filter(|&index| is_learned(index, shape)) {
+        for index in (0..gradient.len()).filter(|&index| is_learned(index, shape, pairs)) {
             let own = gradient[index] * shortening;
             let mean = &mut self.mean_gradient[index];
             let square = &mut self.mean_square[index];
@@ -64,9 +65,10 @@ impl Adam {
 
 /// RoPE spins the first half of a key's pairs quickly with position. A direction among those would
 /// mean something else after a prompt of another length, so they stay zero.
-fn is_learned(index: usize, shape: CacheShape) -> bool {
+fn is_learned(index: usize, shape: CacheShape, pairs: usize) -> bool {
     let tensor = index / shape.dims().iter().product::<usize>();
     let is_key = tensor.is_multiple_of(2);
-    let pairs = shape.head_dim / 2;
-    !is_key || index % pairs >= pairs / 2
+    let in_head = index % shape.head_dim;
+    let is_fast = in_head < 2 * pairs && in_head % pairs < pairs / 2;
+    !(is_key && is_fast)
 }

@@ -162,7 +162,8 @@ impl Fit<'_> {
                 sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
             }
             photos.iter().for_each(|_| progress.advance());
-            adam.step(&sum, rate, self.learner.0.identity.shape);
+            let Learner(model) = self.learner;
+            adam.step(&sum, rate, model.identity.shape, model.rotated_pairs());
         }
         Ok(())
     }

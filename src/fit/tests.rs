@@ -140,16 +140,25 @@ fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
     let before = loss(&learner, &lesson, &adam.weights);
     for _ in 0..20 {
         let gradient = learner.gradient(&lesson, &adam.weights).unwrap();
-        adam.step(&gradient, LEARNING_RATE, shape);
+        adam.step(&gradient, LEARNING_RATE, shape, learner.0.rotated_pairs());
     }
     // A gradient that overflowed is skipped.
-    adam.step(&vec![f32::NAN; adam.weights.len()], LEARNING_RATE, shape);
+    adam.step(&vec![f32::NAN; adam.weights.len()], LEARNING_RATE, shape, learner.0.rotated_pairs());
     assert!(loss(&learner, &lesson, &adam.weights) < before - 1.0);
     let marks =
         |head: &[f32]| String::from_iter(head.iter().map(|&x| if x == 0.0 { '0' } else { 'x' }));
     let first_heads = adam.weights.chunks(adam.weights.len() / 4).map(|own| marks(&own[..16]));
     let [key, value] = ["0000xxxx0000xxxx", "xxxxxxxxxxxxxxxx"];
     assert_eq!(Vec::from_iter(first_heads), [key, value, key, value]);
+}
+
+#[test]
+fn the_part_of_a_key_that_rope_leaves_alone_is_learned() {
+    let shape = crate::kernels::CacheShape { layers: 1, kv_heads: 1, head_dim: 8 };
+    let mut adam = Adam::new(shape);
+    adam.step(&[1.0; 32], LEARNING_RATE, shape, 2);
+    let frozen = (0..8).filter(|&index| adam.weights[index] == 0.0);
+    assert_eq!(Vec::from_iter(frozen), [0, 2]);
 }
 
 #[test]

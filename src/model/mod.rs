@@ -183,6 +183,11 @@ impl Model {
         &*self.kernels
     }
 
+    /// How many pairs of a head's values RoPE rotates.
+    pub fn rotated_pairs(&self) -> usize {
+        self.decoder.rotated_pairs()
+    }
+
     /// How many logits a row has, which may be more than the tokenizer has tokens.
     pub fn vocab_size(&self) -> usize {
         self.decoder.vocab_size

@@ -58,6 +58,10 @@ impl Rope {
         })
     }
 
+    pub fn pairs(&self) -> usize {
+        self.axes.len()
+    }
+
     pub fn rotation(&self, positions: &[Position]) -> Rotation {
         let count = self.axes.len();
         let mut angles = Vec::with_capacity(positions.len() * count);

@@ -99,6 +99,10 @@ impl Decoder {
         self.shape.heads
     }
 
+    pub fn rotated_pairs(&self) -> usize {
+        self.rope.pairs()
+    }
+
     pub fn depth(&self) -> usize {
         self.layers.len()
     }
