@@ -26,6 +26,9 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// The most alternatives that a token's log-probabilities may have, as in OpenAI's API.
+    pub const MOST_ALTERNATIVES: usize = 20;
+
     pub const PLAIN: Self = Self {
         temperature: 1.0,
         top_p: 1.0,

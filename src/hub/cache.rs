@@ -81,23 +81,11 @@ impl Cache {
 
     pub fn add_to_snapshot(&self, commit: &str, name: &str, etag: &str) -> Result<()> {
         let link = with_folder(self.snapshot(commit).join(name))?;
-        match make_link(&Path::new("../../blobs").join(etag), &link) {
+        match std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), link) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             outcome => Ok(outcome?),
         }
     }
-}
-
-/// `blob` is relative to the link's folder.
-#[cfg(unix)]
-fn make_link(blob: &Path, link: &Path) -> std::io::Result<()> {
-    std::os::unix::fs::symlink(blob, link)
-}
-
-/// On Windows, only administrators may make symbolic links.
-#[cfg(not(unix))]
-fn make_link(blob: &Path, link: &Path) -> std::io::Result<()> {
-    fs::hard_link(link.with_file_name(blob), link)
 }
 
 fn with_folder(file: PathBuf) -> Result<PathBuf> {

@@ -15,7 +15,7 @@ pub fn place(tensor: Tensor, kernels: &dyn Kernels) -> candle_core::Result<Tenso
 /// A linear layer's weight, and its bias if it has one.
 pub fn affine(weights: &Weights, inputs: usize) -> Result<Affine> {
     let [outputs, _] = weights.dims("weight")?;
-    let bias = weights.has("bias").then(|| weights.get("bias", &[outputs])).transpose()?;
+    let bias = weights.bias(outputs)?;
     Ok(Affine { weight: weights.get("weight", &[outputs, inputs])?, bias })
 }
 
@@ -49,7 +49,7 @@ pub fn norm(weights: Weights, width: usize, eps: f32) -> Result<Box<dyn Norm>> {
 }
 
 fn norm_weights(weights: &Weights, width: usize, eps: f32) -> Result<NormWeights> {
-    let bias = weights.has("bias").then(|| weights.get("bias", &[width])).transpose()?;
+    let bias = weights.bias(width)?;
     Ok(NormWeights { scale: weights.get("weight", &[width])?, bias, eps })
 }
 

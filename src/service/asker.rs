@@ -15,7 +15,7 @@ use crate::verify::{Name, log_odds_of_yes};
 
 /// How many of the likeliest tokens are read. It is the most that `top_logprobs` allows, so a
 /// client can work out the same confidence.
-const ALTERNATIVES: usize = 20;
+const ALTERNATIVES: usize = Sampling::MOST_ALTERNATIVES;
 
 /// Questions go ahead of other clients' requests, so one request has only this many at a time.
 const QUESTIONS_AT_ONCE: usize = 16;

@@ -18,6 +18,7 @@ use crate::api::prepare::prepare;
 use crate::api::request::{Asked, Fields, Format, Input, Tools, take};
 use crate::api::start::{Reply, start};
 use crate::api::{App, Settings};
+use crate::engine::Sampling;
 use crate::engine::{FinishReason, Logprobs};
 use crate::prompt::RawPrompt;
 use crate::service::{Said, Update, within};
@@ -73,7 +74,10 @@ pub fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, b
     // Here `logprobs` is the number of alternatives.
     if let Some(count) = parse::<Option<usize>>(logprobs, "logprobs")? {
         body.insert("logprobs".into(), true.into());
-        body.insert("top_logprobs".into(), within("logprobs", count, 0..=20)?.into());
+        body.insert(
+            "top_logprobs".into(),
+            within("logprobs", count, 0..=Sampling::MOST_ALTERNATIVES)?.into(),
+        );
     }
     let with_usage = wants_usage(&mut body)?;
     let asked = Asked {

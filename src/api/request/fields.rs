@@ -237,7 +237,11 @@ impl Fields {
             *biases.entry(token).or_default() +=
                 within("logit_bias", bias.unwrap_or(0.0), -100.0..=100.0)?;
         }
-        let alternatives = within("top_logprobs", self.top_logprobs.unwrap_or(0), 0..=20)?;
+        let alternatives = within(
+            "top_logprobs",
+            self.top_logprobs.unwrap_or(0),
+            0..=Sampling::MOST_ALTERNATIVES,
+        )?;
         let logprobs = self.logprobs.unwrap_or(false);
         if alternatives > 0 && !logprobs {
             return Err(ApiError::against_rule("top_logprobs", "it needs `logprobs` to be true"));

@@ -271,13 +271,11 @@ impl Benchmark for Chair {
     }
 
     fn truth(&self, item: &Item) -> String {
-        Vec::from_iter(self.truths[item.truth].iter().map(|&object| self.source.name(object)))
-            .join(", ")
+        self.present(item).join(", ")
     }
 
     fn marks(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
-        let mentions = self.source.read(answer).0.into_iter();
-        mentions.map(|own| (own.span, !self.truths[item.truth].contains(&own.object))).collect()
+        self.mentions(item, answer).map(|(span, _, is_real)| (span, !is_real)).collect()
     }
 
     fn axes(&self) -> Option<[&'static str; 2]> {

@@ -76,6 +76,11 @@ impl Weights {
         fitting.ok_or_else(|| anyhow!("`{stored}` cannot be {dims:?}"))
     }
 
+    /// The layer's bias, if it has one.
+    pub fn bias(&self, length: usize) -> Result<Option<Tensor>> {
+        self.has("bias").then(|| self.get("bias", &[length])).transpose()
+    }
+
     /// The tensor, in host memory and in the type that it is stored in.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Tensor> {
         let (archive, stored) = self.find(name)?;

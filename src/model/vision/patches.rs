@@ -68,7 +68,7 @@ impl Patches {
         let (width, _, side, _) = filters.dims4()?;
         // Channels go last, as in the pixels.
         let weight = filters.permute((0, 2, 3, 1))?.reshape((width, ()))?;
-        let bias = weights.has("bias").then(|| weights.get("bias", &[width])).transpose()?;
+        let bias = weights.bias(width)?;
         let kernels = weights.kernels().clone();
         let linear =
             kernels.linear(Projection::Dense(Affine { weight, bias }, Activation::Identity))?;
