@@ -11,7 +11,7 @@ use super::admission::Ticket;
 use super::body::Compression;
 use super::error::ApiError;
 use super::request::Asked;
-use super::start::{Checked, check};
+use super::start::{Validated, validate};
 use super::{App, Settings, body, images};
 use crate::prompt::ImageFile;
 use crate::service::Service;
@@ -57,7 +57,7 @@ impl<T, F> Reader<T> for F where
 }
 
 /// The last stage of `prepare`, which is given the pages of each image.
-pub type Finish<R> = fn(&App, Checked, Vec<Vec<ImageFile>>, Ticket) -> Result<R, ApiError>;
+pub type Finish<R> = fn(&App, Validated, Vec<Vec<ImageFile>>, Ticket) -> Result<R, ApiError>;
 
 pub async fn prepare<R: Send + 'static, T: Send + 'static>(
     app: &Arc<App>,
@@ -88,23 +88,23 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
         body = off_thread(app, decompressing, 1, unpack).await?;
         ticket.add(body.len())?;
     }
-    let (mut checked, rest) = off_thread(app, parsing, 1, move |app| {
+    let (mut validated, rest) = off_thread(app, parsing, 1, move |app| {
         let (asked, rest) = read(body::parse(&body, &app.settings)?, &app.settings)?;
-        Ok((check(app, asked)?, rest))
+        Ok((validate(app, asked)?, rest))
     })
     .await?;
 
     ticket.add(
-        checked.constraint_bytes + checked.input.messages().map_or(0, |own| own.grown_bytes),
+        validated.constraint_bytes + validated.input.messages().map_or(0, |own| own.grown_bytes),
     )?;
-    if let Some(constraints) = checked.constraints.take() {
+    if let Some(constraints) = validated.constraints.take() {
         let compile = |app: &App| constraints.compile(app.loaded()?);
         let grammar = off_thread(app, compiling, 1, compile).await?;
         ticket.add(grammar.bytes())?;
-        checked.options.grammar = Some(grammar);
+        validated.options.grammar = Some(grammar);
     }
 
-    let given = checked.input.messages().map(|own| std::mem::take(&mut own.images));
+    let given = validated.input.messages().map(|own| std::mem::take(&mut own.images));
     let mut given = given.unwrap_or_default();
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
@@ -115,7 +115,7 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
         }
         None => (parsing, 1),
     };
-    let finish = move |app: &App| finish(app, checked, files, ticket);
+    let finish = move |app: &App| finish(app, validated, files, ticket);
     Ok((off_thread(app, queue, permits, finish).await?, rest))
 }
 

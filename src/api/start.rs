@@ -44,7 +44,7 @@ impl Reply {
 }
 
 /// A request, as far as it can be checked without its pictures.
-pub struct Checked {
+pub struct Validated {
     pub input: Input,
     /// The format and tools, until they are compiled into `options.grammar`.
     pub constraints: Option<Constraints>,
@@ -57,7 +57,7 @@ pub struct Checked {
     catalog: Arc<Catalog>,
 }
 
-pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
+pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
     let Asked { mut fields, mut input, format, tools } = asked;
     let service = app.loaded()?;
     let catalog = service.catalog();
@@ -114,7 +114,16 @@ pub fn check(app: &App, asked: Asked) -> Result<Checked, ApiError> {
         method,
         sampling,
     };
-    Ok(Checked { input, constraints, options, constraint_bytes, fields, defaults, model, catalog })
+    Ok(Validated {
+        input,
+        constraints,
+        options,
+        constraint_bytes,
+        fields,
+        defaults,
+        model,
+        catalog,
+    })
 }
 
 /// `files` has the pages of each image.
@@ -147,7 +156,7 @@ fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
 
 pub fn start(
     app: &App,
-    Checked { fields, defaults, input, model, catalog, constraint_bytes, options, .. }: Checked,
+    Validated { fields, defaults, input, model, catalog, constraint_bytes, options, .. }: Validated,
     files: Vec<Vec<ImageFile>>,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {

@@ -10,7 +10,7 @@ use super::admission::Ticket;
 use super::error::{ApiError, parse};
 use super::prepare::prepare;
 use super::request::{Asked, take};
-use super::start::{self, Checked};
+use super::start::{self, Validated};
 use super::{App, Settings, chat};
 use crate::prompt::ImageFile;
 
@@ -40,14 +40,14 @@ fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, bool)
 
 fn tokens(
     app: &App,
-    checked: Checked,
+    validated: Validated,
     files: Vec<Vec<ImageFile>>,
     _: Ticket,
 ) -> Result<Vec<u32>, ApiError> {
     let service = app.loaded()?;
-    let prompt = start::read(service, checked.input, files)?.prompt;
+    let prompt = start::read(service, validated.input, files)?.prompt;
     let mut tokens = prompt.tokens.clone();
-    if let Some(text) = checked.options.answer_start {
+    if let Some(text) = validated.options.answer_start {
         let given = service.prompter.answer_start(&prompt, &text);
         tokens.extend(given.map_err(|error| ApiError::invalid("messages", error))?);
     }

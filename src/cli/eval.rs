@@ -91,8 +91,8 @@ impl Images {
         check_folder(folder).map(|()| folder)
     }
 
-    fn for_run(&self, custom: Custom) -> Custom {
-        Custom { has_images_flag: self.images.is_some(), ..custom }
+    fn for_run(&self, conventions: Conventions) -> Conventions {
+        Conventions { has_images_flag: self.images.is_some(), ..conventions }
     }
 }
 
@@ -148,7 +148,7 @@ pub struct Common {
 
 /// What differs between benchmarks in how they are run. `id_key`, and the defaults for `tokens` and
 /// `photos`, follow each benchmark's own scripts.
-struct Custom {
+struct Conventions {
     /// The key of the id in saved answers.
     id_key: &'static str,
     tokens: usize,
@@ -159,7 +159,7 @@ struct Custom {
     has_images_flag: bool,
 }
 
-const OPEN: Custom = Custom {
+const OPEN: Conventions = Conventions {
     id_key: "id",
     tokens: 512,
     photos: usize::MAX,
@@ -167,9 +167,9 @@ const OPEN: Custom = Custom {
     is_model_judged: false,
     has_images_flag: false,
 };
-const CHAIR: Custom =
-    Custom { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
-const YES_OR_NO: Custom = Custom { id_key: "question_id", tokens: 32, ..OPEN };
+const CHAIR: Conventions =
+    Conventions { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
+const YES_OR_NO: Conventions = Conventions { id_key: "question_id", tokens: 32, ..OPEN };
 
 struct Answered {
     items: Vec<Item>,
@@ -204,7 +204,11 @@ pub fn run(command: Command) -> Result<()> {
             let answered = common.answer(
                 truth.benchmark_name(),
                 items,
-                Custom { is_model_judged, has_images_flag: chair.labels.images.is_some(), ..CHAIR },
+                Conventions {
+                    is_model_judged,
+                    has_images_flag: chair.labels.images.is_some(),
+                    ..CHAIR
+                },
             )?;
             common.report(&*truth.scorer(&answered.items, &answered.arms), &answered)
         }
@@ -215,7 +219,7 @@ pub fn run(command: Command) -> Result<()> {
             common.evaluate(Amber::read(&data, &queries, images.folder()?)?, images.for_run(OPEN))
         }
         Command::Mme { data, subsets, common } => {
-            common.evaluate(Mme::read(&data, &subsets)?, Custom { id_key: "id", ..YES_OR_NO })
+            common.evaluate(Mme::read(&data, &subsets)?, Conventions { id_key: "id", ..YES_OR_NO })
         }
         Command::Mmhal { questions, images, judge, common } => {
             let (mut mmhal, items) = Mmhal::read(&questions, images.folder()?)?;
@@ -252,16 +256,21 @@ impl Common {
     fn evaluate(
         &self,
         (benchmark, items): (impl Benchmark, Vec<Item>),
-        custom: Custom,
+        conventions: Conventions,
     ) -> Result<()> {
-        self.report(&benchmark, &self.answer(benchmark.name(), items, custom)?)
+        self.report(&benchmark, &self.answer(benchmark.name(), items, conventions)?)
     }
 
-    fn answer(&self, benchmark: &str, mut items: Vec<Item>, custom: Custom) -> Result<Answered> {
+    fn answer(
+        &self,
+        benchmark: &str,
+        mut items: Vec<Item>,
+        conventions: Conventions,
+    ) -> Result<Answered> {
         check_unique("questions", items.iter().map(|item| &item.id))?;
         if !self.answers.is_empty() {
             ensure!(
-                !custom.is_model_judged,
+                !conventions.is_model_judged,
                 "--answers runs no model to judge them, so it needs --instances or --labels"
             );
             let files =
@@ -270,9 +279,9 @@ impl Common {
                     None => (given.clone(), given.into()),
                 }));
             check_unique("arms", files.iter().map(|(name, _)| name))?;
-            let arms = saved::read(&files, custom.id_key, &mut items)?;
+            let arms = saved::read(&files, conventions.id_key, &mut items)?;
             ensure!(
-                !custom.has_images_flag || items.iter().any(|item| item.photo.exists()),
+                !conventions.has_images_flag || items.iter().any(|item| item.photo.exists()),
                 "--images has none of the photos, such as {}",
                 items[0].photo.display()
             );
@@ -284,8 +293,8 @@ impl Common {
             });
         }
 
-        let (mut items, spare) = self.trial.draw(&items, custom.photos);
-        let asking = self.trial.asking(custom.tokens, custom.is_model_judged)?;
+        let (mut items, spare) = self.trial.draw(&items, conventions.photos);
+        let asking = self.trial.asking(conventions.tokens, conventions.is_model_judged)?;
         check_unique("arms", self.trial.arm.iter().map(|arm| &arm.name))?;
         check_photos(&mut items)?;
         trial::make_folder(&self.out)?;
@@ -317,7 +326,7 @@ impl Common {
         let mut arms = answerer.arms(&specs, &items[0])?;
         trial::replace_tuning_photos(&mut items, spare, &arms)?;
         trial::leave_out_made_from(&mut items, &arms, &*answerer)?;
-        if custom.has_random_control {
+        if conventions.has_random_control {
             arms.extend(Vec::from_iter(
                 arms.iter().filter_map(|arm| answerer.with_random_directions(arm)),
             ));

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Local, collect};
 use crate::eval::benchmarks::{Chair, Truth};
-use crate::eval::tuning::Search;
+use crate::eval::tuning::Halving;
 use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
 use crate::steering::{Directions, SCORES, Settings, Strengths, TUNING, TUNING_PHOTOS};
@@ -106,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
     );
 
     let (for_choice, for_report) = split(&mut items, &arms)?;
-    let search = Search { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
+    let search = Halving { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
     let chosen = search.choose(&arms, |items, arms| collect(&local, &mut run, items, arms))?;
 
     let random = chosen.as_ref().and_then(|arm| local.with_random_directions(arm));

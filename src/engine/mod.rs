@@ -1,5 +1,6 @@
 //! One thread that owns every sequence, and decides what each step computes.
 
+mod answering;
 mod draft;
 mod grammar;
 mod method;
@@ -8,7 +9,6 @@ mod sampler;
 mod scheduler;
 mod search;
 mod sequence;
-mod state;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -174,24 +174,24 @@ impl Engine {
     }
 
     /// The most answer tokens for which the cache has room, counting any `answer_start`.
-    pub fn room(
+    pub fn longest_answer(
         &self,
         prompt: &Prompt,
         beams: Option<Beams>,
         method: Option<&dyn Method>,
     ) -> usize {
         let branches = beams.map_or(1, |beams| beams.count);
-        let Some(method) = method else { return self.limits.room(prompt, 1, branches) };
+        let Some(method) = method else { return self.limits.longest_answer(prompt, 1, branches) };
         let strands = method.strands();
         let branches = branches * method.branches_per_beam();
         strands
             .iter()
-            .map(|strand| self.limits.room(&strand.prompt, strands.len(), branches))
+            .map(|strand| self.limits.longest_answer(&strand.prompt, strands.len(), branches))
             .min()
             .unwrap_or(0)
     }
 
-    /// The longest answer must be within [`Engine::room`]. Dropping the receiver cancels the
+    /// The longest answer must be within [`Engine::longest_answer`]. Dropping the receiver cancels the
     /// request. If it closes before every choice has finished, the engine has failed.
     pub fn submit(&self, request: Request) -> mpsc::Receiver<Event> {
         // The channel can hold the whole answer, since a beam search sends all of it at once.

@@ -21,8 +21,8 @@ pub struct Group<T> {
     pub preemptions: usize,
     /// Whether it is a follow-up, which goes ahead of other waiting groups.
     pub goes_first: bool,
-    /// The worker's own state.
-    pub state: T,
+    /// What the worker keeps about the answer. The scheduler never looks inside it.
+    pub answer: T,
 }
 
 /// Groups with the same id count as one client when the scheduler shares out the engine.

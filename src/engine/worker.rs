@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use candle_core::Result;
 use tokio::sync::watch;
 
+use super::answering::{Answering, Searched, start_strands};
 use super::scheduler::{Piece, Plan, Scheduler};
 use super::search::{self, Picker};
-use super::state::{Searched, State, start_strands};
 use super::{Load, Next, Output, Submission};
 use crate::executor::{Executor, Step};
 use crate::model::Notes;
@@ -22,7 +22,7 @@ const STALLED_PAUSE: Duration = Duration::from_millis(1);
 pub struct Worker {
     pub load: watch::Sender<Load>,
     executor: Executor,
-    scheduler: Scheduler<State>,
+    scheduler: Scheduler<Answering>,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -66,12 +66,12 @@ impl Worker {
     /// Returns whether there was such a tile.
     pub fn encode_between_steps(&mut self, queue: &mut Receiver<Submission>) -> Result<bool> {
         let Some(index) = self.scheduler.begin_tile() else { return Ok(false) };
-        self.scheduler.running[index.group].state.began.get_or_insert_with(Instant::now);
+        self.scheduler.running[index.group].answer.began.get_or_insert_with(Instant::now);
         let job = self.scheduler.running[index.group].tile_job(index.strand, &mut self.executor);
         let worker = &mut *self;
         let held = job.run(move || worker.accept_and_step(queue).map(drop))?;
         if let Some(index) = self.scheduler.finish_tile() {
-            self.scheduler.running[index.group].state.strands[index.strand].held_tile = Some(held);
+            self.scheduler.running[index.group].answer.strands[index.strand].held_tile = Some(held);
         }
         Ok(true)
     }
@@ -89,7 +89,7 @@ impl Worker {
             let (sequences, strands) = start_strands(&request, request.method.as_deref());
             (
                 sequences,
-                State {
+                Answering {
                     request: request.clone(),
                     events: events.clone(),
                     picker,
@@ -105,13 +105,13 @@ impl Worker {
     /// takes those tokens, and so knows the masks and penalties that this step's draws need.
     /// Returns whether there was anything to compute.
     pub fn step(&mut self) -> Result<bool> {
-        self.scheduler.remove(State::is_over);
-        self.scheduler.mark_stalled(State::is_stalled);
+        self.scheduler.remove(Answering::is_over);
+        self.scheduler.mark_stalled(Answering::is_stalled);
         let is_encoded =
-            |state: &State, tile: &Tile| self.executor.has_encoded(tile, state.cache_salt());
+            |answer: &Answering, tile: &Tile| self.executor.has_encoded(tile, answer.cache_salt());
         let plan = self.scheduler.schedule(&is_encoded);
         for piece in &plan.pieces {
-            self.scheduler.running[piece.of.group].state.began.get_or_insert_with(Instant::now);
+            self.scheduler.running[piece.of.group].answer.began.get_or_insert_with(Instant::now);
         }
         self.publish_load();
         let ready = self.compute(&plan)?;
@@ -125,7 +125,7 @@ impl Worker {
     }
 
     fn publish_load(&self) {
-        let requests = self.scheduler.running.iter().map(|group| &group.state.request);
+        let requests = self.scheduler.running.iter().map(|group| &group.answer.request);
         let tickets: HashSet<_> = requests.map(|own| Arc::as_ptr(&own.ticket).addr()).collect();
         self.load.send_replace(Load {
             running: tickets.len(),
@@ -149,8 +149,8 @@ impl Worker {
         self.scheduler.complete(plan);
         let mut ready = Vec::new();
         for (piece, outcome) in plan.pieces.iter().zip(outcomes) {
-            let state = &mut self.scheduler.running[piece.of.group].state;
-            state.strands[piece.of.strand].held_tile = outcome.held_tile;
+            let answer = &mut self.scheduler.running[piece.of.group].answer;
+            answer.strands[piece.of.strand].held_tile = outcome.held_tile;
             ready.extend(outcome.row.map(|row| Ready { piece, row, notes: outcome.notes }));
         }
         Ok(ready)
@@ -184,7 +184,8 @@ impl Worker {
     /// Brings logits to the searches that need them on the host.
     fn search(&mut self, mut ready: Vec<Ready>) -> Result<()> {
         let groups = &mut self.scheduler.running;
-        ready.retain(|own| matches!(groups[own.piece.of.group].state.picker, Picker::Searches(..)));
+        ready
+            .retain(|own| matches!(groups[own.piece.of.group].answer.picker, Picker::Searches(..)));
         let rows = Vec::from_iter(ready.iter().map(|own| own.row));
         for (own, logits) in ready.into_iter().zip(self.executor.read_logits(&rows)?) {
             groups[own.piece.of.group].set_output(own.piece, Output { logits, notes: own.notes });

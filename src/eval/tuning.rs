@@ -12,7 +12,7 @@ const FIRST_ROUND: usize = 15;
 /// How many points more than unsteered an arm's Looping may be. One caption in fifty may be chance.
 const MOST_LOOPING: f64 = 2.0;
 
-pub struct Search<'a> {
+pub struct Halving<'a> {
     pub truth: &'a Truth,
     pub items: &'a [Item],
     pub most_f1_loss: f64,
@@ -26,7 +26,7 @@ struct Standing {
     excess: f64,
 }
 
-impl Search<'_> {
+impl Halving<'_> {
     /// `arms` starts with the unsteered one. Returns `None` if no other arm both keeps within the
     /// limits and has a gap below zero.
     pub fn choose(
@@ -109,7 +109,7 @@ mod tests {
                 .map(|&name| Arm { name: name.into(), ..Arm::unsteered() }),
         );
         let mut asked = std::collections::HashSet::new();
-        let chosen = Search { truth: &Truth::Labels(chair.into()), items: &items, most_f1_loss }
+        let chosen = Halving { truth: &Truth::Labels(chair.into()), items: &items, most_f1_loss }
             .choose(&arms, |items, arms| {
                 asked.extend(
                     items

@@ -41,14 +41,14 @@ pub struct Methods {
 }
 
 /// A request with at least one picture.
-pub struct Question<'a> {
+pub struct Input<'a> {
     pub prompt: &'a Arc<Prompt>,
     pub messages: &'a [Message],
     pub prompter: &'a Prompter,
     pub seed: u64,
 }
 
-impl Question<'_> {
+impl Input<'_> {
     fn blind(&self) -> Result<Arc<Prompt>, PromptError> {
         self.prompter.without_pictures(self.messages).map(Arc::new)
     }
@@ -94,15 +94,15 @@ impl Methods {
     }
 
     /// `spec` must have passed [`Methods::check`].
-    pub fn start(&self, spec: &Spec, question: &Question) -> Result<Arc<dyn Method>, PromptError> {
+    pub fn start(&self, spec: &Spec, input: &Input) -> Result<Arc<dyn Method>, PromptError> {
         Ok(match spec {
-            Spec::Vcd(own) => Arc::new(own.start(question)),
-            Spec::Pai(own) => Arc::new(own.start(question, self.layers)?),
-            Spec::Vista(own) => Arc::new(own.start(question, self.layers)?),
+            Spec::Vcd(own) => Arc::new(own.start(input)),
+            Spec::Pai(own) => Arc::new(own.start(input, self.layers)?),
+            Spec::Vista(own) => Arc::new(own.start(input, self.layers)?),
             Spec::Vti(own) => {
-                Arc::new(own.start(question, self.vti.as_ref().expect("it was checked")))
+                Arc::new(own.start(input, self.vti.as_ref().expect("it was checked")))
             }
-            Spec::Opera(own) => Arc::new(own.start(question, self.layers)),
+            Spec::Opera(own) => Arc::new(own.start(input, self.layers)),
         })
     }
 }

@@ -10,7 +10,7 @@ use candle_nn::ops::softmax_last_dim;
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use super::{Question, within};
+use super::{Input, within};
 use crate::engine::{BeamSearch, Method, Next, Output, Progress, Request, Search, Strand};
 use crate::kernels::{OpenAttention, likeliest, moved};
 use crate::model::{Hook, Notes};
@@ -50,8 +50,8 @@ impl Opera {
         (self.penalty > 0.0).then_some(5)
     }
 
-    pub fn start(self, question: &Question, layers: usize) -> impl Method + use<> {
-        Watching { settings: self, prompt: question.prompt.clone(), last_layer: layers - 1 }
+    pub fn start(self, input: &Input, layers: usize) -> impl Method + use<> {
+        Watching { settings: self, prompt: input.prompt.clone(), last_layer: layers - 1 }
     }
 }
 
@@ -73,7 +73,7 @@ impl Method for Watching {
 
     fn search(&self, request: &Request) -> Option<Box<dyn Search>> {
         let beams = request.beams.filter(|_| self.settings.penalty > 0.0)?;
-        let now = Position {
+        let now = Fork {
             search: BeamSearch::new(request, beams),
             trails: vec![Trail::default()],
             leaned_on: Vec::new(),
@@ -147,7 +147,7 @@ impl Trail {
 }
 
 /// The search, as it is about to choose one token.
-struct Position {
+struct Fork {
     search: BeamSearch,
     trails: Vec<Trail>,
     /// For each beam, the index of the answer token that most of its candidates lean on.
@@ -168,9 +168,9 @@ enum Branches {
 
 struct Retrospect {
     settings: Opera,
-    now: Position,
+    now: Fork,
     /// The last [`HISTORY`] positions.
-    past: VecDeque<Position>,
+    past: VecDeque<Fork>,
     /// How often the search has gone back to each position.
     rollbacks: HashMap<usize, usize>,
     branches: Branches,
@@ -294,7 +294,7 @@ impl Retrospect {
             self.now.tried.extend(chosen);
             self.past.push_back(std::mem::replace(
                 &mut self.now,
-                Position { search, trails, leaned_on: Vec::new(), tried: Vec::new() },
+                Fork { search, trails, leaned_on: Vec::new(), tried: Vec::new() },
             ));
             self.past.drain(..self.past.len().saturating_sub(HISTORY));
         }

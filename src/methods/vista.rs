@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Layers, Question, check_layers, layer_range, within};
+use super::{Input, Layers, check_layers, layer_range, within};
 use crate::engine::{Method, Output, Strand};
 use crate::kernels::Push;
 use crate::model::{HiddenStates, Hook, LayerOutput, Notes};
@@ -36,29 +36,25 @@ impl Vista {
 
     pub fn start(
         self,
-        question: &Question,
+        input: &Input,
         layers: usize,
     ) -> anyhow::Result<impl Method + use<>, PromptError> {
         let mixed = layer_range(self.layers, [25, 30], layers);
-        let steering = Steering {
-            settings: self,
-            mixed,
-            prompt: question.prompt.clone(),
-            directions: Vec::new(),
-        };
-        Ok(Probe { steering, blind: question.blind()? })
+        let turning =
+            Turning { settings: self, mixed, prompt: input.prompt.clone(), directions: Vec::new() };
+        Ok(Probe { turning, blind: input.blind()? })
     }
 }
 
 /// Reads the prompt with and without its pictures, unshifted.
 struct Probe {
-    steering: Steering,
+    turning: Turning,
     blind: Arc<Prompt>,
 }
 
 impl Method for Probe {
     fn strands(&self) -> Vec<Strand> {
-        [&self.steering.prompt, &self.blind]
+        [&self.turning.prompt, &self.blind]
             .map(|prompt| Strand { is_shifted: false, ..Strand::hooked(prompt, HiddenStates) })
             .into()
     }
@@ -66,15 +62,15 @@ impl Method for Probe {
     fn successor(&self, strands: &[Output]) -> Result<Option<Arc<dyn Method>>> {
         let directions =
             strands[0].notes.iter().zip(&strands[1].notes).map(|(with, without)| with - without);
-        Ok(Some(Arc::new(Steering {
+        Ok(Some(Arc::new(Turning {
             directions: directions.collect::<Result<_>>()?,
-            ..self.steering.clone()
+            ..self.turning.clone()
         })))
     }
 }
 
 #[derive(Clone)]
-struct Steering {
+struct Turning {
     settings: Vista,
     mixed: RangeInclusive<usize>,
     prompt: Arc<Prompt>,
@@ -82,7 +78,7 @@ struct Steering {
     directions: Vec<Tensor>,
 }
 
-impl Method for Steering {
+impl Method for Turning {
     fn strands(&self) -> Vec<Strand> {
         vec![Strand {
             hooks_stem: self.settings.lambda != 0.0,
@@ -91,7 +87,7 @@ impl Method for Steering {
     }
 }
 
-impl Hook for Steering {
+impl Hook for Turning {
     fn layer(&self, layer: &LayerOutput, notes: &mut Notes) -> Result<Option<Tensor>> {
         let rows = layer
             .with_mlp_nudged(&self.directions[layer.index], Push::Opposing(self.settings.lambda))?;

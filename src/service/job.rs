@@ -8,7 +8,7 @@ use super::{Answer, Catalog, Service};
 use crate::engine::{
     Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
 };
-use crate::methods::{Question, Spec};
+use crate::methods::{Input, Spec};
 use crate::prompt::{Arrangement, Message, Prompt, PromptError, RawPrompt, ThoughtEnd};
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
@@ -139,8 +139,8 @@ impl Service {
         }
         options.check_combination()?;
         let prompter = &self.prompter;
-        let question = Question { prompt, messages, prompter, seed: options.sampling.seed };
-        let method = options.method.as_ref().map(|spec| catalog.methods.start(spec, &question));
+        let input = Input { prompt, messages, prompter, seed: options.sampling.seed };
+        let method = options.method.as_ref().map(|spec| catalog.methods.start(spec, &input));
         let method = method.transpose()?;
         let each = method.as_ref().map_or(1, |method| method.branches_per_beam());
         if options.beams.is_some_and(|beams| beams.count * each > MOST_BRANCHES) {
@@ -179,7 +179,7 @@ impl Job {
     /// The most new tokens that the KV cache has room for.
     pub fn cache_room(&self) -> usize {
         let engine = &self.service.engine;
-        let room = engine.room(&self.prompt, self.options.beams, self.method.as_deref());
+        let room = engine.longest_answer(&self.prompt, self.options.beams, self.method.as_deref());
         room.saturating_sub(self.answer_start.len())
     }
 

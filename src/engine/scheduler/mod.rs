@@ -28,7 +28,7 @@ use sharing::Waiting;
 impl Limits {
     /// The longest answer that fits an otherwise empty cache. After a preemption, branches share
     /// nothing but the stem's full blocks.
-    pub fn room(&self, prompt: &Prompt, strands: usize, branches: usize) -> usize {
+    pub fn longest_answer(&self, prompt: &Prompt, strands: usize, branches: usize) -> usize {
         if self.states.is_some_and(|states| states < strands * branches) {
             return 0;
         }
@@ -84,7 +84,7 @@ struct Budget {
 /// Whether a tile's encoding is at hand for the group with this state, so that it needs no tower.
 pub type IsEncoded<'a, T> = &'a dyn Fn(&T, &Tile) -> bool;
 
-/// A request's groups, made one at a time. Each is its sequences and the worker's state for it.
+/// A request's groups, made one at a time. Each is its sequences and the worker's record of it.
 pub type Choices<T> = Box<dyn Iterator<Item = (Vec<Sequence>, T)> + Send>;
 
 pub struct Scheduler<T> {
@@ -119,11 +119,11 @@ impl<T: 'static> Scheduler<T> {
         }
     }
 
-    /// Queues a request's groups, whose sequences must never outgrow [`Limits::room`]. With
+    /// Queues a request's groups, whose sequences must never outgrow [`Limits::longest_answer`]. With
     /// `goes_first`, they pass waiting clients whose share is no smaller, and may run beyond the
     /// usual limit on sequences.
     pub fn add(&mut self, client: ClientId, goes_first: bool, mut choices: Choices<T>) {
-        let Some((mut sequences, state)) = choices.next() else { return };
+        let Some((mut sequences, answer)) = choices.next() else { return };
         // With recurrent layers, an answer's blocks are of no use to others, since answers get no
         // snapshots.
         if self.pools.states.is_some() {
@@ -138,7 +138,7 @@ impl<T: 'static> Scheduler<T> {
             is_stalled: false,
             preemptions: 0,
             goes_first,
-            state,
+            answer,
         };
         let is_ahead =
             |own: &Waiting<T>| !goes_first || own.group.preemptions > 0 || own.group.goes_first;
@@ -165,14 +165,14 @@ impl<T: 'static> Scheduler<T> {
     pub fn mark_stalled(&mut self, is_stalled: impl Fn(&T) -> bool) {
         let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
         for group in self.running.iter_mut().chain(waiting) {
-            group.is_stalled = is_stalled(&group.state);
+            group.is_stalled = is_stalled(&group.answer);
         }
     }
 
     /// Forgets the groups that are `done`, and frees their blocks.
     pub fn remove(&mut self, done: impl Fn(&T) -> bool) {
-        self.waiting.retain(|own| !done(&own.group.state));
-        for group in self.running.extract_if(.., |group| done(&group.state)) {
+        self.waiting.retain(|own| !done(&own.group.answer));
+        for group in self.running.extract_if(.., |group| done(&group.answer)) {
             for mut sequence in group.sequences {
                 release(&mut self.pools, &mut sequence);
             }
@@ -289,17 +289,21 @@ impl<T: 'static> Scheduler<T> {
         if self.should_wait(index) {
             return Ok(());
         }
-        let Group { sequences, state, .. } = &mut self.running[index.group];
+        let Group { sequences, answer, .. } = &mut self.running[index.group];
         let sequence = &mut sequences[index.strand];
         // A private sequence may have a hook in its tower, and then bypasses the image cache.
         let is_private = sequence.is_private;
-        let is_new = |tile: &Tile| is_private || !is_encoded(state, tile);
+        let is_new = |tile: &Tile| is_private || !is_encoded(answer, tile);
         let computed = sequence.trunk().computed;
         let stem = sequence.prompt.stem_len();
         if computed >= stem && !sequence.is_past_stem {
             leave_stem(&mut self.pools.blocks, sequence, plan)?;
         }
-        let active = if computed > stem { share_stem(&mut self.pools.blocks, sequence) } else { 1 };
+        if computed > stem {
+            share_stem(&mut self.pools.blocks, sequence);
+        }
+        // The other branches wait until the trunk has a shifted stem to share.
+        let active = if computed > stem { sequence.branches.len() } else { 1 };
         if let Some(pool) = self.pools.states.as_mut().filter(|_| computed == stem) {
             states::share_stem(pool, sequence);
         }

@@ -137,16 +137,14 @@ pub fn leave_stem(
     Ok(())
 }
 
-/// Gives the trunk's shifted stem to branches that lost theirs to a preemption. Returns the number
-/// of all the branches, since each can now be computed.
-pub fn share_stem(pool: &mut CachePool, sequence: &mut Sequence) -> usize {
+/// Gives the trunk's shifted stem to branches that lost theirs to a preemption.
+pub fn share_stem(pool: &mut CachePool, sequence: &mut Sequence) {
     let [trunk, others @ ..] = &mut sequence.branches[..] else { unreachable!() };
     for branch in others.iter_mut().filter(|branch| branch.blocks.is_empty()) {
         branch.blocks = trunk.blocks[..sequence.keys.len()].to_vec();
         branch.computed = sequence.prompt.stem_len();
         pool.share(&branch.blocks);
     }
-    sequence.branches.len()
 }
 
 /// Gives the branch blocks of its own to write `tokens` to.

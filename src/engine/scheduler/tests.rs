@@ -22,18 +22,18 @@ const IMAGE_TOKEN: u32 = 99;
 
 impl<T: Send + 'static> Scheduler<T> {
     /// Adds one group, as a client of its own.
-    fn add_one(&mut self, goes_first: bool, sequences: Vec<Sequence>, state: T) {
+    fn add_one(&mut self, goes_first: bool, sequences: Vec<Sequence>, answer: T) {
         self.add(
             self.groups_added as usize,
             goes_first,
-            Box::new([(sequences, state)].into_iter()),
+            Box::new([(sequences, answer)].into_iter()),
         );
     }
 
     fn in_order_of_admission(&self) -> Vec<&T> {
         let mut groups = Vec::from_iter(&self.running);
         groups.sort_by_key(|group| group.admitted);
-        groups.into_iter().map(|group| &group.state).collect()
+        groups.into_iter().map(|group| &group.answer).collect()
     }
 }
 
@@ -195,7 +195,7 @@ impl Simulation<'_> {
     fn execute(&mut self, plan: &Plan) {
         let running = &self.scheduler.running;
         let find = |SequenceIndex { group, strand }| {
-            (&running[group].sequences[strand], running[group].state + strand)
+            (&running[group].sequences[strand], running[group].answer + strand)
         };
         for &(from, to) in &plan.copies {
             let from = from as usize * BLOCK_TOKENS;
@@ -263,10 +263,10 @@ impl Simulation<'_> {
             if self.tower_steps.is_none()
                 && let Some(SequenceIndex { group, strand }) = self.scheduler.finish_tile()
             {
-                let Group { sequences, state, .. } = &self.scheduler.running[group];
+                let Group { sequences, answer, .. } = &self.scheduler.running[group];
                 let next = sequences[strand].trunk().computed;
                 let tile = sequences[strand].prompt.tiles_in(&(next..next + 1)).next().unwrap();
-                self.held_tiles.insert(state + strand, tile.positions.start);
+                self.held_tiles.insert(answer + strand, tile.positions.start);
             }
         }
     }
@@ -296,12 +296,12 @@ impl Simulation<'_> {
         let is_stalled = |job: &usize| jobs[*job].stalls.contains(&now);
         self.scheduler.mark_stalled(is_stalled);
         let plan = self.scheduler.schedule(&|_, _| false);
-        let served = plan.pieces.iter().map(|piece| &self.scheduler.running[piece.of.group].state);
+        let served = plan.pieces.iter().map(|piece| &self.scheduler.running[piece.of.group].answer);
         assert!(!served.into_iter().any(is_stalled));
         self.execute(&plan);
         self.scheduler.complete(&plan);
         for group in self.scheduler.started() {
-            if let Some(token) = self.drawn.remove(&group.state) {
+            if let Some(token) = self.drawn.remove(&group.answer) {
                 group.sequences[0].branches[0].push(token);
             }
         }
@@ -309,7 +309,8 @@ impl Simulation<'_> {
     }
 
     fn pick_tokens(&mut self, group: usize, now: usize) {
-        let Group { sequences, state: index, preemptions, .. } = &mut self.scheduler.running[group];
+        let Group { sequences, answer: index, preemptions, .. } =
+            &mut self.scheduler.running[group];
         if !sequences.iter().all(Sequence::is_caught_up) {
             return;
         }
@@ -457,7 +458,7 @@ proptest! {
         let limits = |blocks| Limits { blocks, states, sequences, step_tokens, step_tiles, image_bytes: 0 };
         let fits = |&blocks: &usize| {
             jobs.chunk_by(|_, next| next.is_further_strand).all(|strands| {
-                strands.iter().all(|job| limits(blocks).room(&job.prompt(), strands.len(), job.branches) >= job.answer_len)
+                strands.iter().all(|job| limits(blocks).longest_answer(&job.prompt(), strands.len(), job.branches) >= job.answer_len)
             })
         };
         simulate(&jobs, limits((1..).find(fits).unwrap() + spare_blocks));
@@ -582,7 +583,7 @@ fn large_and_small_requests_share_the_tower_however_many_steps_a_tile_takes() {
         while served.len() < 8 {
             step(&mut scheduler);
             if let Some(index) = scheduler.begin_tile() {
-                served.push(scheduler.running[index.group].state);
+                served.push(scheduler.running[index.group].answer);
                 (0..steps_in_a_tile).for_each(|_| step(&mut scheduler));
                 scheduler.finish_tile();
             }

@@ -274,7 +274,7 @@ impl Benchmark for Chair {
         self.present(item).join(", ")
     }
 
-    fn marks(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
+    fn named_objects(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
         self.mentions(item, answer).map(|(span, _, is_real)| (span, !is_real)).collect()
     }
 

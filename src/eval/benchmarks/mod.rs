@@ -41,7 +41,7 @@ pub trait Benchmark {
     fn truth(&self, item: &Item) -> String;
 
     /// The objects that an answer names, each with whether it is invented.
-    fn marks(&self, _: &Item, _answer: &str) -> Vec<(Range<usize>, bool)> {
+    fn named_objects(&self, _: &Item, _answer: &str) -> Vec<(Range<usize>, bool)> {
         Vec::new()
     }
 

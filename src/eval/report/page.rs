@@ -56,7 +56,7 @@ impl Report<'_> {
             let item = &self.items[index];
             let answers = self.arms.iter().map(|arm| {
                 let text = &arm.texts[index];
-                json!({"arm": arm.arm, "pieces": pieces(text, self.benchmark.marks(item, text))})
+                json!({"arm": arm.arm, "pieces": pieces(text, self.benchmark.named_objects(item, text))})
             });
             json!({"text": item.question, "truth": self.benchmark.truth(item), "answers": Value::from_iter(answers)})
         };

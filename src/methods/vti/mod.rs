@@ -9,7 +9,7 @@ use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Question, within};
+use super::{Input, within};
 use crate::engine::{Method, Strand};
 use crate::kernels::Push;
 use crate::model::{Hook, LayerOutput, Notes, TowerHook};
@@ -43,8 +43,8 @@ impl Vti {
         within("text", self.text, -40.0..=40.0)
     }
 
-    pub fn start(self, question: &Question, directions: &Arc<Directions>) -> impl Method + use<> {
-        Nudging { settings: self, directions: directions.clone(), prompt: question.prompt.clone() }
+    pub fn start(self, input: &Input, directions: &Arc<Directions>) -> impl Method + use<> {
+        Nudging { settings: self, directions: directions.clone(), prompt: input.prompt.clone() }
     }
 }
 

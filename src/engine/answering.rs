@@ -15,24 +15,24 @@ use crate::kernels::{Draw, Pick};
 use crate::prompt::Vocabulary;
 use crate::steering::Shift;
 
-pub struct State {
+pub struct Answering {
     pub request: Arc<Request>,
     pub events: Sender<Event>,
     pub picker: Picker,
     /// One for each of the group's sequences.
-    pub strands: Vec<StrandState>,
+    pub strands: Vec<StrandWork>,
     /// When its first step was planned.
     pub began: Option<Instant>,
 }
 
-pub struct StrandState {
+pub struct StrandWork {
     strand: Strand,
     pub held_tile: Option<HeldTile>,
     /// The outputs that a search needs, one for each branch. They may take several steps to arrive.
     outputs: Vec<Output>,
 }
 
-impl State {
+impl Answering {
     pub fn cache_salt(&self) -> &str {
         self.request.cache_salt.as_deref().unwrap_or_default()
     }
@@ -51,7 +51,7 @@ impl State {
 pub fn start_strands(
     request: &Request,
     method: Option<&dyn Method>,
-) -> (Vec<Sequence>, Vec<StrandState>) {
+) -> (Vec<Sequence>, Vec<StrandWork>) {
     let strands = method.map_or_else(|| vec![Strand::plain(&request.prompt)], Method::strands);
     let start = |strand: Strand| {
         let steered = strand.is_shifted && request.shift.as_ref().is_some_and(Shift::has_effect);
@@ -64,7 +64,7 @@ pub fn start_strands(
             ..Sequence::new(strand.prompt.clone(), steered, request.cache_salt.as_deref())
         };
         sequence.branches[0].tokens.extend(&request.answer_start);
-        (sequence, StrandState { strand, held_tile: None, outputs: Vec::new() })
+        (sequence, StrandWork { strand, held_tile: None, outputs: Vec::new() })
     };
     strands.into_iter().map(start).unzip()
 }
@@ -77,11 +77,11 @@ pub enum Searched {
     Restarted(Vec<Sequence>),
 }
 
-impl Group<State> {
+impl Group<Answering> {
     pub fn shifted_stem(&self, strand: usize) -> ShiftedStem<'_> {
         let sequence = &self.sequences[strand];
         ShiftedStem {
-            shift: self.state.request.shift.as_ref().expect("only these are marked steered"),
+            shift: self.answer.request.shift.as_ref().expect("only these are marked steered"),
             prompt: &sequence.prompt,
             blocks: &sequence.trunk().blocks,
         }
@@ -89,7 +89,7 @@ impl Group<State> {
 
     pub fn chunk(&self, piece: &Piece) -> Chunk<'_> {
         let sequence = &self.sequences[piece.of.strand];
-        let StrandState { strand, held_tile, .. } = &self.state.strands[piece.of.strand];
+        let StrandWork { strand, held_tile, .. } = &self.answer.strands[piece.of.strand];
         let branch = &sequence.branches[piece.branch];
         Chunk {
             prompt: &sequence.prompt,
@@ -104,7 +104,7 @@ impl Group<State> {
             wants_logits: piece.samples,
             hook: strand.decoder.as_ref().filter(|_| sequence.is_past_stem || strand.hooks_stem),
             tower_hooks: &strand.tower,
-            cache_salt: self.state.cache_salt(),
+            cache_salt: self.answer.cache_salt(),
             held_tile: held_tile.as_ref(),
         }
     }
@@ -112,15 +112,15 @@ impl Group<State> {
     /// The job of encoding the tile that holds the strand's next token.
     pub fn tile_job(&self, strand: usize, executor: &mut Executor) -> TileJob {
         let sequence = &self.sequences[strand];
-        let hooks = &self.state.strands[strand].strand.tower;
+        let hooks = &self.answer.strands[strand].strand.tower;
         let position = sequence.trunk().computed;
-        executor.tile_job(sequence.prompt.clone(), position, hooks, self.state.cache_salt())
+        executor.tile_job(sequence.prompt.clone(), position, hooks, self.answer.cache_salt())
     }
 
     /// The draw of the group's next token from `row` of the logits. `None` if the group uses a
     /// search, or if its answer ended while this step was queued.
     pub fn draw(&mut self, row: usize) -> Option<Draw<'_>> {
-        let State { request, picker: Picker::Draws(sampled), .. } = &mut self.state else {
+        let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
             return None;
         };
         // The scheduler may plan a step for the drawn token, unless `max_tokens` makes it the last.
@@ -132,7 +132,7 @@ impl Group<State> {
     }
 
     pub fn accept(&mut self, pick: Pick, vocabulary: &Vocabulary) {
-        let State { request, picker: Picker::Draws(sampled), .. } = &mut self.state else {
+        let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
             unreachable!("only these draw")
         };
         self.sequences[0].branches[0].push(pick.token);
@@ -141,15 +141,15 @@ impl Group<State> {
     }
 
     pub fn set_output(&mut self, piece: &Piece, output: Output) {
-        let outputs = &mut self.state.strands[piece.of.strand].outputs;
+        let outputs = &mut self.answer.strands[piece.of.strand].outputs;
         outputs.resize(self.sequences[piece.of.strand].branches.len(), Output::default());
         outputs[piece.branch] = output;
     }
 
     /// A search goes on once all its branches in all its strands have their outputs.
     pub fn search(&mut self, vocabulary: &Vocabulary) -> Result<Searched> {
-        let State { request, picker: Picker::Searches(search, method), strands, .. } =
-            &mut self.state
+        let Answering { request, picker: Picker::Searches(search, method), strands, .. } =
+            &mut self.answer
         else {
             return Ok(Searched::NotReady);
         };
@@ -178,23 +178,23 @@ impl Group<State> {
     fn report(&mut self, progress: Progress) -> Next {
         for (choice, token) in progress.settled {
             // The channel has room for every token, so this fails only if the client has left.
-            let _ = self.state.events.try_send(Event {
+            let _ = self.answer.events.try_send(Event {
                 choice,
                 token,
                 cached_tokens: self.sequences[0].cached_tokens,
                 preemptions: self.preemptions,
-                began: self.state.began.unwrap_or_else(Instant::now),
+                began: self.answer.began.unwrap_or_else(Instant::now),
                 at: Instant::now(),
             });
         }
         if let Next::End = progress.next {
-            self.state.picker = Picker::Over;
+            self.answer.picker = Picker::Over;
         }
         progress.next
     }
 }
 
-fn take_outputs_by_branch(strands: &mut [StrandState]) -> Vec<Vec<Output>> {
+fn take_outputs_by_branch(strands: &mut [StrandWork]) -> Vec<Vec<Output>> {
     let mut by_branch = vec![Vec::new(); strands[0].outputs.len()];
     for strand in strands {
         for (all, own) in by_branch.iter_mut().zip(strand.outputs.drain(..)) {
