@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 use candle_core::{DType, Result, Tensor, WithDType};
 
-use super::layout::{BlockLayout, Chunk, Element, Line, SIDE, pack_row};
+use super::layout::{BlockLayout, Element, Line, SIDE, Square, pack_row};
 use super::math;
 use super::memory::Output;
 use super::paths::{MOST_ROWS, Path};
@@ -19,7 +19,7 @@ const STRIPS_PER_TASK: usize = 16;
 /// One layer's attention for a batch whose keys and values are already stored.
 pub struct Attention<'a, P: Path> {
     pub path: P,
-    pub chunks: &'a [Chunk<P::Right>],
+    pub squares: &'a [Square<P::Right>],
     pub layout: BlockLayout,
     pub layer: usize,
     /// Each row starts with its queries.
@@ -106,9 +106,9 @@ impl<P: Path> Attention<'_, P> {
     #[inline(always)]
     unsafe fn answer(&self, task: &Task, output: &Output) {
         let dim = self.head_dim();
-        let depth = self.layout.head_chunks();
-        let first_chunk = |block: BlockId, part: Part| {
-            block as usize * self.layout.block_chunks()
+        let depth = self.layout.head_squares();
+        let first_square = |block: BlockId, part: Part| {
+            block as usize * self.layout.block_squares()
                 + self.layout.offset(self.layer, task.kv_head, part)
         };
         let most_lines = task.segment.tokens.end.div_ceil(SIDE) * P::ROWS.min(task.queries.len());
@@ -130,7 +130,7 @@ impl<P: Path> Attention<'_, P> {
                 pack_row(&mut packed, rows, row, &vector);
             }
             for (&block, scores) in blocks.iter().zip(scores.chunks_mut(rows)) {
-                let keys = &self.chunks[first_chunk(block, Part::Key)..][..depth];
+                let keys = &self.squares[first_square(block, Part::Key)..][..depth];
                 self.path.multiply(&packed, keys.iter(), scores);
             }
             for (row, total) in totals[..rows].iter_mut().enumerate() {
@@ -139,8 +139,8 @@ impl<P: Path> Attention<'_, P> {
                 *total = softmax_numerators::<P>(scores, weights, rows, query(row).visible, dim);
             }
             for step in 0..depth {
-                let chunk = |&block| &self.chunks[first_chunk(block, Part::Value) + step];
-                self.path.multiply(&weights, blocks.iter().map(chunk), &mut sums[..rows]);
+                let square = |&block| &self.squares[first_square(block, Part::Value) + step];
+                self.path.multiply(&weights, blocks.iter().map(square), &mut sums[..rows]);
                 for (index, Line(sums)) in sums[..rows].iter().enumerate() {
                     let Query { row, head, .. } = query(index);
                     let share = totals[index].recip();

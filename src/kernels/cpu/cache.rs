@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use candle_core::{Device, Result, Tensor};
 
 use super::attention::Attention;
-use super::layout::{self, BlockLayout, Chunk, SIDE};
+use super::layout::{self, BlockLayout, SIDE, Square};
 use super::math;
 use super::memory::{Pages, values};
 use super::paths::Path;
@@ -20,30 +20,30 @@ pub struct PackedCache<P: Path> {
     path: P,
     pool: Arc<Pool>,
     layout: BlockLayout,
-    chunks: Pages<Chunk<P::Right>>,
+    squares: Pages<Square<P::Right>>,
 }
 
 impl<P: Path> PackedCache<P> {
     pub fn new(path: P, pool: Arc<Pool>, shape: CacheShape, blocks: usize) -> Result<Self> {
         let layout = BlockLayout(shape);
-        Ok(Self { path, pool, layout, chunks: Pages::zeroed(blocks * layout.block_chunks())? })
+        Ok(Self { path, pool, layout, squares: Pages::zeroed(blocks * layout.block_squares())? })
     }
 
-    /// The first chunk of one head, in the block that holds `slot`.
-    fn first_chunk(&self, slot: usize, layer: usize, head: usize, part: Part) -> usize {
-        slot / SIDE * self.layout.block_chunks() + self.layout.offset(layer, head, part)
+    /// The first square of one head, in the block that holds `slot`.
+    fn first_square(&self, slot: usize, layer: usize, head: usize, part: Part) -> usize {
+        slot / SIDE * self.layout.block_squares() + self.layout.offset(layer, head, part)
     }
 
     #[inline(always)]
     fn append(&mut self, slot: usize, layer: usize, head: usize, part: Part, vector: &[f32]) {
-        let first = self.first_chunk(slot, layer, head, part);
-        let chunks = &mut self.chunks[first..][..self.layout.head_chunks()];
+        let first = self.first_square(slot, layer, head, part);
+        let squares = &mut self.squares[first..][..self.layout.head_squares()];
         // A block is cleared at its first slot. Attention multiplies unused slots by zero, which
         // would not hide a NaN that an earlier sequence left there.
         if slot.is_multiple_of(SIDE) {
-            chunks.fill(Chunk::zeroed());
+            squares.fill(Square::zeroed());
         }
-        layout::store(chunks, part, slot, vector);
+        layout::store(squares, part, slot, vector);
     }
 
     fn gather(&self, layer: usize, part: Part, slots: &[u32]) -> Result<Tensor> {
@@ -54,8 +54,8 @@ impl<P: Path> PackedCache<P> {
             || {
                 for (index, vector) in values.chunks_mut(head_dim).enumerate() {
                     let slot = slots[index / kv_heads] as usize;
-                    let first = self.first_chunk(slot, layer, index % kv_heads, part);
-                    layout::load(&self.chunks[first..], part, slot, vector);
+                    let first = self.first_square(slot, layer, index % kv_heads, part);
+                    layout::load(&self.squares[first..], part, slot, vector);
                 }
             },
         );
@@ -76,7 +76,7 @@ impl<P: Path> PackedCache<P> {
         for &slot in slots {
             by_block.entry(slot as usize / SIDE).or_default().push(slot as usize);
         }
-        let blocks = self.chunks.chunks_mut(layout.block_chunks()).enumerate();
+        let blocks = self.squares.chunks_mut(layout.block_squares()).enumerate();
         let work: Vec<_> =
             blocks.filter_map(|(id, block)| Some((block, by_block.get(&id)?))).collect();
         self.pool.run_each(work.into_iter(), |(block, slots)| {
@@ -108,10 +108,10 @@ impl<P: Path> KvCache for PackedCache<P> {
     }
 
     fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()> {
-        let size = self.layout.block_chunks();
+        let size = self.layout.block_squares();
         for &(from, to) in copies {
             let (from, to) = (from as usize * size, to as usize * size);
-            self.chunks.copy_within(from..from + size, to);
+            self.squares.copy_within(from..from + size, to);
         }
         Ok(())
     }
@@ -168,10 +168,10 @@ impl<P: Path> Pass for PackedPass<'_, P> {
                 }
             },
         );
-        let chunks = &*self.cache.chunks;
+        let squares = &*self.cache.squares;
         let rotation = Some(self.rotation);
         let attention =
-            Attention { path, chunks, layout, layer, qkv, heads, rotation, causal: true };
+            Attention { path, squares, layout, layer, qkv, heads, rotation, causal: true };
         attention.run(&self.cache.pool, self.segments)
     }
 }

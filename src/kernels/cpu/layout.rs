@@ -128,9 +128,9 @@ pub fn for_each_part(values: &[f32], length: usize, mut work: impl FnMut(usize, 
 /// depth are neighbours, so that a vector load reads them.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
-pub struct Chunk<T>([[T; SIDE]; SIDE]);
+pub struct Square<T>([[T; SIDE]; SIDE]);
 
-impl<T: Element> Chunk<T> {
+impl<T: Element> Square<T> {
     #[inline(always)]
     fn index(depth: usize, column: usize) -> usize {
         (depth / T::GROUP * SIDE + column) * T::GROUP + depth % T::GROUP
@@ -142,7 +142,7 @@ impl<T: Element> Chunk<T> {
     }
 
     #[inline(always)]
-    pub fn set_step(&mut self, depth: usize, values: &[f32]) {
+    pub fn set_depth(&mut self, depth: usize, values: &[f32]) {
         let Line(line) = Line::<T>::new(values);
         let groups = self.0[depth % SIDE / T::GROUP * T::GROUP..][..T::GROUP].as_flattened_mut();
         // Every place is written, which vectorises where writing every other one would not.
@@ -164,7 +164,7 @@ impl<T: Element> Chunk<T> {
     }
 }
 
-/// Where the chunks of a cache block lie: by layer, then head, then [`Part`].
+/// Where the squares of a cache block lie: by layer, then head, then [`Part`].
 ///
 /// Keys are the right side of `queries · keys`, so a token is a column. Values are the right
 /// side of `weights · values`, so a token is a step in depth.
@@ -172,24 +172,24 @@ impl<T: Element> Chunk<T> {
 pub struct BlockLayout(pub CacheShape);
 
 impl BlockLayout {
-    /// Chunks that one head's keys, or its values, take in a block.
-    pub fn head_chunks(self) -> usize {
+    /// Squares that one head's keys, or its values, take in a block.
+    pub fn head_squares(self) -> usize {
         self.0.head_dim.div_ceil(SIDE)
     }
 
-    pub fn block_chunks(self) -> usize {
-        self.0.layers * self.0.kv_heads * 2 * self.head_chunks()
+    pub fn block_squares(self) -> usize {
+        self.0.layers * self.0.kv_heads * 2 * self.head_squares()
     }
 
-    /// The first chunk, within a block, of one head's keys or values.
+    /// The first square, within a block, of one head's keys or values.
     pub fn offset(self, layer: usize, head: usize, part: Part) -> usize {
-        ((layer * self.0.kv_heads + head) * 2 + part as usize) * self.head_chunks()
+        ((layer * self.0.kv_heads + head) * 2 + part as usize) * self.head_squares()
     }
 }
 
-/// Stores one token's vector in the chunks of one head, which `head` starts with.
+/// Stores one token's vector in the squares of one head, which `head` starts with.
 #[inline(always)]
-pub fn store<T: Element>(head: &mut [Chunk<T>], part: Part, token: usize, vector: &[f32]) {
+pub fn store<T: Element>(head: &mut [Square<T>], part: Part, token: usize, vector: &[f32]) {
     let token = token % SIDE;
     for_each_part(
         vector,
@@ -197,20 +197,20 @@ pub fn store<T: Element>(head: &mut [Chunk<T>], part: Part, token: usize, vector
         #[inline(always)]
         |index, values| match part {
             Part::Key => head[index].set_column(token, values),
-            Part::Value => head[index].set_step(token, values),
+            Part::Value => head[index].set_depth(token, values),
         },
     );
 }
 
 /// The inverse of [`store`].
 #[inline(always)]
-pub fn load<T: Element>(head: &[Chunk<T>], part: Part, token: usize, vector: &mut [f32]) {
+pub fn load<T: Element>(head: &[Square<T>], part: Part, token: usize, vector: &mut [f32]) {
     let token = token % SIDE;
-    for (chunk, values) in head.iter().zip(vector.chunks_mut(SIDE)) {
+    for (square, values) in head.iter().zip(vector.chunks_mut(SIDE)) {
         let line = values.iter_mut().zip(0..SIDE);
         match part {
-            Part::Key => line.for_each(|(value, dim)| *value = chunk.get(dim, token).widen()),
-            Part::Value => line.for_each(|(value, dim)| *value = chunk.get(token, dim).widen()),
+            Part::Key => line.for_each(|(value, dim)| *value = square.get(dim, token).widen()),
+            Part::Value => line.for_each(|(value, dim)| *value = square.get(token, dim).widen()),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use candle_core::DType;
 
-use super::layout::{Chunk, Element, Line, SIDE};
+use super::layout::{Element, Line, SIDE, Square};
 use super::vector::Vector;
 
 /// How far ahead the right side is fetched. Decoding is bound by memory, and the hardware's own
@@ -54,7 +54,7 @@ pub struct Floats<L, R>(PhantomData<(L, R)>);
 
 impl<V: Vector, L: Element, R: Element> Operands<V> for Floats<L, R> {
     type Left = Line<L>;
-    type Right = Chunk<R>;
+    type Right = Square<R>;
     const GROUP_BYTES: usize = R::GROUP * size_of::<R>();
     const PASSES: usize = R::GROUP / L::GROUP;
 

@@ -4,7 +4,7 @@ use bytemuck::{AnyBitPattern, Zeroable};
 use candle_core::WithDType;
 
 use super::int8::Piece;
-use super::layout::{Chunk, Line, SIDE, for_each_part, pack_row};
+use super::layout::{Line, SIDE, Square, for_each_part, pack_row};
 use super::paths::{InstructionSet, Path};
 use crate::kernels::Precision;
 
@@ -65,7 +65,7 @@ impl<P: Path> Multiplier for P {
     const DEPTH: usize = SIDE;
     type Set = P;
     type Inputs = Line<P::Left>;
-    type Weights = Chunk<P::Right>;
+    type Weights = Square<P::Right>;
 
     #[inline(always)]
     fn pack_inputs(

@@ -1,6 +1,6 @@
 //! What an instruction set offers, and the macros that each architecture declares its own with.
 
-use super::layout::{Chunk, Element, Line};
+use super::layout::{Element, Line, Square};
 use super::microkernel::{Operands, Panel};
 use super::vector::Vector;
 
@@ -31,7 +31,7 @@ pub trait Path: InstructionSet {
     fn multiply<'a>(
         self,
         left: &[Line<Self::Left>],
-        right: impl Panel<'a, Chunk<Self::Right>>,
+        right: impl Panel<'a, Square<Self::Right>>,
         sums: &mut [Line<f32>],
     );
 }
@@ -87,7 +87,7 @@ macro_rules! float_path {
         type Right = $right;
 
         #[inline(never)]
-        fn multiply<'a>(self, left: &[Line<$left>], right: impl Panel<'a, Chunk<$right>>, sums: &mut [Line<f32>]) {
+        fn multiply<'a>(self, left: &[Line<$left>], right: impl Panel<'a, Square<$right>>, sums: &mut [Line<f32>]) {
             run_microkernel!(self, Floats<$left, $right>, $microkernels, left, right, sums)
         }
     };

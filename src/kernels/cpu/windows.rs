@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use candle_core::{Result, Tensor, bail};
 
 use super::attention::Attention;
-use super::layout::{self, BlockLayout, Chunk, SIDE};
+use super::layout::{self, BlockLayout, SIDE, Square};
 use super::math;
 use super::memory::values;
 use super::paths::Path;
@@ -18,7 +18,7 @@ pub struct Windows<P: Path> {
     pool: Arc<Pool>,
     layout: BlockLayout,
     /// Packed keys and values, kept to spare an allocation per layer.
-    scratch: Mutex<Vec<Chunk<P::Right>>>,
+    scratch: Mutex<Vec<Square<P::Right>>>,
 }
 
 impl<P: Path> Windows<P> {
@@ -46,7 +46,7 @@ impl<P: Path> WindowAttention for Windows<P> {
         let CacheShape { kv_heads: heads, head_dim, .. } = layout.0;
         let width = 3 * heads * head_dim;
         check_shape(qkv, width, windows)?;
-        let chunks = &mut *self.scratch.lock().expect("no kernel runs after one has panicked");
+        let squares = &mut *self.scratch.lock().expect("no kernel runs after one has panicked");
         let qkv = &*values::<f32>(qkv)?;
 
         let ids: Vec<BlockId> =
@@ -61,39 +61,42 @@ impl<P: Path> WindowAttention for Windows<P> {
             start = end;
         }
 
-        chunks.resize(ids.len() * layout.block_chunks(), Chunk::zeroed());
-        pool.run_each(chunks.chunks_mut(layout.block_chunks()).zip(block_rows), |(block, rows)| {
-            if rows.len() < SIDE {
-                block.fill(Chunk::zeroed());
-            }
-            let mut key = vec![0.0; head_dim];
-            path.vectorized(
-                #[inline(always)]
-                || {
-                    for (token, row) in rows.enumerate() {
-                        let vector =
-                            |head: usize| &qkv[row * width + head * head_dim..][..head_dim];
-                        for head in 0..heads {
-                            key.copy_from_slice(vector(heads + head));
-                            if let Some(rotation) = rotation {
-                                math::rotate(&mut key, rotation, row);
-                            }
-                            for (part, vector) in
-                                [(Part::Key, &*key), (Part::Value, vector(2 * heads + head))]
-                            {
-                                layout::store(
-                                    &mut block[layout.offset(0, head, part)..],
-                                    part,
-                                    token,
-                                    vector,
-                                );
+        squares.resize(ids.len() * layout.block_squares(), Square::zeroed());
+        pool.run_each(
+            squares.chunks_mut(layout.block_squares()).zip(block_rows),
+            |(block, rows)| {
+                if rows.len() < SIDE {
+                    block.fill(Square::zeroed());
+                }
+                let mut key = vec![0.0; head_dim];
+                path.vectorized(
+                    #[inline(always)]
+                    || {
+                        for (token, row) in rows.enumerate() {
+                            let vector =
+                                |head: usize| &qkv[row * width + head * head_dim..][..head_dim];
+                            for head in 0..heads {
+                                key.copy_from_slice(vector(heads + head));
+                                if let Some(rotation) = rotation {
+                                    math::rotate(&mut key, rotation, row);
+                                }
+                                for (part, vector) in
+                                    [(Part::Key, &*key), (Part::Value, vector(2 * heads + head))]
+                                {
+                                    layout::store(
+                                        &mut block[layout.offset(0, head, part)..],
+                                        part,
+                                        token,
+                                        vector,
+                                    );
+                                }
                             }
                         }
-                    }
-                },
-            );
-        });
-        Attention { path, chunks, layout, layer: 0, qkv, heads, rotation, causal: false }
+                    },
+                );
+            },
+        );
+        Attention { path, squares, layout, layer: 0, qkv, heads, rotation, causal: false }
             .run(pool, &segments)
     }
 }

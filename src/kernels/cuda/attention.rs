@@ -95,8 +95,9 @@ impl Pass for PagedPass<'_> {
         unsafe { gpu.run(rotate.over(rows))? };
 
         let unsplit = heads.attend(rows).over(layout.task_count, heads.keys, 1)?;
-        let blocks = layout.task_count * heads.keys;
-        let splits = plan::splits(blocks, self.longest_context, gpu.blocks_at_once(&unsplit)?);
+        let thread_blocks = layout.task_count * heads.keys;
+        let splits =
+            plan::splits(thread_blocks, self.longest_context, gpu.thread_blocks_at_once(&unsplit)?);
         let partial = (splits, rows, heads.queries, heads.head_dim + 1);
         let partial = (splits > 1).then(|| gpu.output(partial, DType::F32)).transpose()?;
         let attend = Attend {

@@ -15,7 +15,7 @@ pub trait Driver: Send + Sync + 'static {
     fn device(&self) -> &Device;
 
     /// How many thread blocks of this kernel the whole device runs at the same time.
-    fn blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize>;
+    fn thread_blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize>;
 
     /// A tensor whose contents are not initialised.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor>;
@@ -179,8 +179,8 @@ impl Gpu {
         tensor.as_ref().map_or(Ok(NULL), |tensor| self.address(tensor))
     }
 
-    pub fn blocks_at_once<Args>(&self, launch: &Launch<Args>) -> Result<usize> {
-        self.driver.blocks_at_once(&self.full_name(launch.kernel), launch.threads as u32)
+    pub fn thread_blocks_at_once<Args>(&self, launch: &Launch<Args>) -> Result<usize> {
+        self.driver.thread_blocks_at_once(&self.full_name(launch.kernel), launch.threads as u32)
     }
 
     /// # Safety

@@ -134,7 +134,7 @@ impl Driver for Hardware {
         &self.device
     }
 
-    fn blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize> {
+    fn thread_blocks_at_once(&self, kernel: &str, threads: u32) -> Result<usize> {
         let function = self.function(kernel)?;
         self.stream.context().bind_to_thread().w()?;
         let each = function.occupancy_max_active_blocks_per_multiprocessor(threads, 0, None).w()?;

@@ -106,9 +106,11 @@ pub fn window_tasks(windows: &[usize]) -> Vec<Task> {
     tasks
 }
 
-/// Into how many parts to cut each context, so that a few thread `blocks` still fill the GPU.
-pub fn splits(blocks: usize, longest_context: usize, blocks_at_once: usize) -> usize {
-    (blocks_at_once / blocks).min(longest_context.div_ceil(SHEET)).clamp(1, MOST_SPLITS)
+/// Into how many parts to cut each context, so that a few `thread_blocks` still fill the GPU.
+pub fn splits(thread_blocks: usize, longest_context: usize, thread_blocks_at_once: usize) -> usize {
+    (thread_blocks_at_once / thread_blocks)
+        .min(longest_context.div_ceil(SHEET))
+        .clamp(1, MOST_SPLITS)
 }
 
 /// The batch sizes that get a graph, if up to `rows` are needed.

@@ -68,13 +68,13 @@ pub fn load(source: &Source) -> Result<Family> {
     let context = config.text_config.max_position_embeddings;
 
     let weights = source.weights(&config.text_config, RENAMES)?;
-    let states = weights.list("vision.blocks").count() + 1;
+    let outputs = weights.list("vision.blocks").count() + 1;
     let chosen = usize::try_from(config.vision_feature_layer)
         .ok()
-        .or(states.checked_add_signed(config.vision_feature_layer));
+        .or(outputs.checked_add_signed(config.vision_feature_layer));
     vision.stop_after = Some(
         chosen
-            .filter(|&state| state < states)
+            .filter(|&output| output < outputs)
             .context("its tower has no such `vision_feature_layer`")?,
     );
     let decoder = Decoder::load(config.text_config, &weights)?;

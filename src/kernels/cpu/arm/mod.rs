@@ -11,7 +11,7 @@ use half::{bf16, f16};
 
 use super::Tuned;
 use super::int8::{Levels, LongSums, Quads, Slab};
-use super::layout::{Chunk, Element, Line};
+use super::layout::{Element, Line, Square};
 use super::microkernel::{self, Floats, Panel};
 use super::paths::{
     InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_microkernel,

@@ -95,7 +95,7 @@ impl Driver for Emulator {
     }
 
     /// A low number, so that small tests run attention both split and whole.
-    fn blocks_at_once(&self, _: &str, _: u32) -> Result<usize> {
+    fn thread_blocks_at_once(&self, _: &str, _: u32) -> Result<usize> {
         Ok(if self.is_serial { 1 } else { 9 })
     }
 
