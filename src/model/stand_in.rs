@@ -57,8 +57,8 @@ pub fn tensors(config: &Value, text: &decoder::Config) -> Result<HashMap<String,
             );
         }
         "deepseek_vl_hybrid" => {
-            let (low, high) =
-                (list.vit(vision, false)?, list.sam(&config["high_res_vision_config"])?);
+            let low = list.vit(vision, false)?;
+            let high = list.sam(&config["high_res_vision_config"])?;
             list.linear("aligner.low_up_proj", low, width / 2, true);
             list.linear("aligner.high_up_proj", high, width / 2, true);
             list.linear("aligner.fc2", width, width, true);

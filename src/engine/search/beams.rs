@@ -68,11 +68,8 @@ impl BeamSearch {
     /// Whether the search is over. As in transformers, the best running beam is assumed to score no
     /// better than if it ended now.
     fn is_settled(&self) -> bool {
-        let (Some(best), worst) =
-            (self.running.first(), self.finished.get(self.settings.count - 1))
-        else {
-            return true;
-        };
+        let Some(best) = self.running.first() else { return true };
+        let worst = self.finished.get(self.settings.count - 1);
         worst.is_some_and(|worst| self.settings.score(best) <= self.settings.score(worst))
     }
 }

@@ -252,8 +252,8 @@ impl Benchmark for Chair {
             words,
             looping,
         ]: Counts = counts.try_into().expect("its own counts");
-        let (recall, precision) =
-            (percent(true_objects, present), percent(true_objects, true_objects + false_objects));
+        let recall = percent(true_objects, present);
+        let precision = percent(true_objects, true_objects + false_objects);
         named(
             "",
             [

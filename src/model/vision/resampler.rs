@@ -70,8 +70,8 @@ impl Resampler {
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let x = self.input_norm.forward(&self.widen.forward(x, None)?)?;
-        let (keys, values) =
-            (self.keys.forward(&(&x + &self.positions)?, None)?, self.values.forward(&x, None)?);
+        let keys = self.keys.forward(&(&x + &self.positions)?, None)?;
+        let values = self.values.forward(&x, None)?;
 
         let qkv = Tensor::cat(&[&self.queries, &keys, &values], 1)?;
         let pooled = self.attention.forward(&qkv, &[x.dim(0)?], None)?;
