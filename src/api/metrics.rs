@@ -128,7 +128,11 @@ impl Metrics {
             objects_checked: counter("pti:objects_checked_total", "Objects that checks reported")?,
             objects_doubted: counter("pti:objects_doubted_total", "Those unsupported or removed")?,
             responses: by("status", "pti:http_responses_total", "Responses, but for probes")?,
-            tiles_encoded: counter("pti:tiles_encoded_total", "Passes of the vision tower")?.into(),
+            tiles_encoded: counter(
+                "pti:tiles_encoded_total",
+                "Tiles that the vision tower has encoded",
+            )?
+            .into(),
             waiting: gauge("vllm:num_requests_waiting", "Requests that have not begun to run")?,
             running: gauge("vllm:num_requests_running", "Requests in the batch")?,
             cache_usage: [

@@ -30,7 +30,7 @@ pub struct ModelArgs {
     #[arg(long, env = "PTI_CHAT_TEMPLATE", value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// Qwen2.5-VL and Qwen3-VL shrink a larger picture to this many pixels [default: 2097152]
+    /// Qwen2.5-VL, Qwen3-VL and Qwen3.5 shrink a larger picture to this many pixels [default: 2097152]
     #[arg(long, env = "PTI_MAX_IMAGE_PIXELS", value_name = "N")]
     max_image_pixels: Option<NonZeroU32>,
 

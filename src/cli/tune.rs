@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, requires_all = ["save", "source"], conflicts_with_all = ["arm", "keys", "values", "max_f1_loss"])]
     calibrate: bool,
 
-    /// The direction file to write [default: the one given to --directions]
+    /// The direction file to write, or with --calibrate the calibration [default: the one given to --directions]
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
 

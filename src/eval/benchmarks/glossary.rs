@@ -31,7 +31,7 @@ pub const AMBER: Glossary = &[
     ("Cover", "The share of the real objects that are named. Higher is better."),
     ("Hal", "The share of descriptions with an invented object. Lower is better."),
     ("Cog", "The share of the absent but likely objects that are named. Lower is better."),
-    ("Length", "Words in a description. Shorter ones invent less for free."),
+    ("Length", "Words and punctuation marks in a description. Shorter ones invent less for free."),
     (
         "Accuracy, Precision, Recall, F1",
         "Of the yes-or-no questions, in all and by kind. Higher is better.",
@@ -49,6 +49,6 @@ pub const MMHAL: Glossary = &[
     ("Rating", "Another model's mean rating of the answers, from 0 to 6. Higher is better."),
     ("Hallucinating", "The share of answers rated as inventing something. Lower is better."),
     ("Informative", "The share of answers rated as informative. Higher is better."),
-    ("Length", "Words in an answer. Shorter ones invent less for free."),
+    ("Length", "Words and punctuation marks in an answer. Shorter ones invent less for free."),
     ("Not judged", "Questions that the judge failed on, which no arm counts."),
 ];

@@ -151,11 +151,11 @@ impl Benchmark for Mmhal {
         "MMHal-Bench (model-judged)"
     }
 
-    /// Four counts, and then for each kind of question the number judged and their ratings.
     fn glossary(&self) -> Glossary {
         glossary::MMHAL
     }
 
+    /// Four counts, and then for each kind of question the number judged and their ratings.
     fn count(&self, answers: &[(&Item, &str)]) -> Vec<f64> {
         let mut counts = vec![0.0; 4 + 2 * self.kinds.len()];
         for &(item, answer) in answers {
