@@ -43,7 +43,7 @@ impl Reply {
     }
 }
 
-/// A request, as far as it can be checked without its pictures.
+/// A request, as far as it can be validated without its pictures.
 pub struct Validated {
     pub input: Input,
     /// The format and tools, until they are compiled into `options.grammar`.

@@ -106,8 +106,8 @@ pub fn run(args: Args) -> Result<()> {
     );
 
     let (for_choice, for_report) = split(&mut items, &arms)?;
-    let search = Halving { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
-    let chosen = search.choose(&arms, |items, arms| collect(&local, &mut run, items, arms))?;
+    let halving = Halving { truth: &truth, items: for_choice, most_f1_loss: args.max_f1_loss };
+    let chosen = halving.choose(&arms, |items, arms| collect(&local, &mut run, items, arms))?;
 
     let random = chosen.as_ref().and_then(|arm| local.with_random_directions(arm));
     let finalists =

@@ -66,7 +66,7 @@ pub struct Fit<'a> {
 
 /// All that a killed fit needs to go on.
 #[derive(Deserialize, Serialize)]
-struct State {
+struct SavedFit {
     format_version: u32,
     settings: Map<String, Value>,
     rounds_done: usize,
@@ -90,13 +90,13 @@ impl Fit<'_> {
         Ok(self.directions(&state.adam))
     }
 
-    fn resume(&self, path: &Path, settings: Map<String, Value>) -> Result<State> {
+    fn resume(&self, path: &Path, settings: Map<String, Value>) -> Result<SavedFit> {
         let shape = self.learner.0.identity.shape;
         if !path.exists() {
             let adam = Adam::new(shape);
-            return Ok(State { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
+            return Ok(SavedFit { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
         }
-        let state: State = files::read_json(path)?;
+        let state: SavedFit = files::read_json(path)?;
         let file = path.display();
         ensure!(state.format_version == STATE_VERSION, "{file} is from a later release");
         for (name, value) in &settings {
@@ -108,7 +108,7 @@ impl Fit<'_> {
         }
         ensure!(state.adam.fits(shape), "{file} is damaged");
         tracing::info!("{} of {} rounds are saved", state.rounds_done, self.rounds);
-        Ok(State { settings, ..state })
+        Ok(SavedFit { settings, ..state })
     }
 
     fn round_size(&self) -> usize {

@@ -41,14 +41,14 @@ pub struct Methods {
 }
 
 /// A request with at least one picture.
-pub struct Input<'a> {
+pub struct Subject<'a> {
     pub prompt: &'a Arc<Prompt>,
     pub messages: &'a [Message],
     pub prompter: &'a Prompter,
     pub seed: u64,
 }
 
-impl Input<'_> {
+impl Subject<'_> {
     fn blind(&self) -> Result<Arc<Prompt>, PromptError> {
         self.prompter.without_pictures(self.messages).map(Arc::new)
     }
@@ -94,15 +94,15 @@ impl Methods {
     }
 
     /// `spec` must have passed [`Methods::check`].
-    pub fn start(&self, spec: &Spec, input: &Input) -> Result<Arc<dyn Method>, PromptError> {
+    pub fn start(&self, spec: &Spec, subject: &Subject) -> Result<Arc<dyn Method>, PromptError> {
         Ok(match spec {
-            Spec::Vcd(own) => Arc::new(own.start(input)),
-            Spec::Pai(own) => Arc::new(own.start(input, self.layers)?),
-            Spec::Vista(own) => Arc::new(own.start(input, self.layers)?),
+            Spec::Vcd(own) => Arc::new(own.start(subject)),
+            Spec::Pai(own) => Arc::new(own.start(subject, self.layers)?),
+            Spec::Vista(own) => Arc::new(own.start(subject, self.layers)?),
             Spec::Vti(own) => {
-                Arc::new(own.start(input, self.vti.as_ref().expect("it was checked")))
+                Arc::new(own.start(subject, self.vti.as_ref().expect("it was checked")))
             }
-            Spec::Opera(own) => Arc::new(own.start(input, self.layers)),
+            Spec::Opera(own) => Arc::new(own.start(subject, self.layers)),
         })
     }
 }

@@ -10,7 +10,7 @@ use candle_nn::ops::softmax_last_dim;
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use super::{Input, within};
+use super::{Subject, within};
 use crate::engine::{BeamSearch, Method, Next, Output, Progress, Request, Search, Strand};
 use crate::kernels::{OpenAttention, likeliest, moved};
 use crate::model::{Hook, Notes};
@@ -50,8 +50,8 @@ impl Opera {
         (self.penalty > 0.0).then_some(5)
     }
 
-    pub fn start(self, input: &Input, layers: usize) -> impl Method + use<> {
-        Watching { settings: self, prompt: input.prompt.clone(), last_layer: layers - 1 }
+    pub fn start(self, subject: &Subject, layers: usize) -> impl Method + use<> {
+        Watching { settings: self, prompt: subject.prompt.clone(), last_layer: layers - 1 }
     }
 }
 

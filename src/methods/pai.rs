@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Input, Layers, check_layers, contrast, layer_range, within};
+use super::{Layers, Subject, check_layers, contrast, layer_range, within};
 use crate::engine::{Method, Output, Request, Strand};
 use crate::kernels::OpenAttention;
 use crate::model::{Hook, Notes};
@@ -38,18 +38,18 @@ impl Pai {
 
     pub fn start(
         self,
-        input: &Input,
+        subject: &Subject,
         layers: usize,
     ) -> anyhow::Result<impl Method + use<>, PromptError> {
         let boost = Boost {
             alpha: self.alpha,
             layers: layer_range(self.layers, [2, 31], layers),
-            prompt: input.prompt.clone(),
+            prompt: subject.prompt.clone(),
         };
         Ok(Attending {
             settings: self,
             boost,
-            blind: (self.gamma != 1.0).then(|| input.blind()).transpose()?,
+            blind: (self.gamma != 1.0).then(|| subject.blind()).transpose()?,
         })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Input, contrast, within};
+use super::{Subject, contrast, within};
 use crate::engine::{Method, Output, Request, Strand};
 use crate::model::TowerHook;
 use crate::prompt::Prompt;
@@ -33,8 +33,8 @@ impl Vcd {
         within("noise_step", self.noise_step, 0..=999)
     }
 
-    pub fn start(self, input: &Input) -> impl Method + use<> {
-        Contrast { settings: self, prompt: input.prompt.clone(), seed: input.seed }
+    pub fn start(self, subject: &Subject) -> impl Method + use<> {
+        Contrast { settings: self, prompt: subject.prompt.clone(), seed: subject.seed }
     }
 }
 

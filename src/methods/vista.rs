@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Input, Layers, check_layers, layer_range, within};
+use super::{Layers, Subject, check_layers, layer_range, within};
 use crate::engine::{Method, Output, Strand};
 use crate::kernels::Push;
 use crate::model::{HiddenStates, Hook, LayerOutput, Notes};
@@ -36,25 +36,29 @@ impl Vista {
 
     pub fn start(
         self,
-        input: &Input,
+        subject: &Subject,
         layers: usize,
     ) -> anyhow::Result<impl Method + use<>, PromptError> {
         let mixed = layer_range(self.layers, [25, 30], layers);
-        let turning =
-            Turning { settings: self, mixed, prompt: input.prompt.clone(), directions: Vec::new() };
-        Ok(Probe { turning, blind: input.blind()? })
+        let tilting = Tilting {
+            settings: self,
+            mixed,
+            prompt: subject.prompt.clone(),
+            directions: Vec::new(),
+        };
+        Ok(Probe { tilting, blind: subject.blind()? })
     }
 }
 
 /// Reads the prompt with and without its pictures, unshifted.
 struct Probe {
-    turning: Turning,
+    tilting: Tilting,
     blind: Arc<Prompt>,
 }
 
 impl Method for Probe {
     fn strands(&self) -> Vec<Strand> {
-        [&self.turning.prompt, &self.blind]
+        [&self.tilting.prompt, &self.blind]
             .map(|prompt| Strand { is_shifted: false, ..Strand::hooked(prompt, HiddenStates) })
             .into()
     }
@@ -62,15 +66,15 @@ impl Method for Probe {
     fn successor(&self, strands: &[Output]) -> Result<Option<Arc<dyn Method>>> {
         let directions =
             strands[0].notes.iter().zip(&strands[1].notes).map(|(with, without)| with - without);
-        Ok(Some(Arc::new(Turning {
+        Ok(Some(Arc::new(Tilting {
             directions: directions.collect::<Result<_>>()?,
-            ..self.turning.clone()
+            ..self.tilting.clone()
         })))
     }
 }
 
 #[derive(Clone)]
-struct Turning {
+struct Tilting {
     settings: Vista,
     mixed: RangeInclusive<usize>,
     prompt: Arc<Prompt>,
@@ -78,7 +82,7 @@ struct Turning {
     directions: Vec<Tensor>,
 }
 
-impl Method for Turning {
+impl Method for Tilting {
     fn strands(&self) -> Vec<Strand> {
         vec![Strand {
             hooks_stem: self.settings.lambda != 0.0,
@@ -87,7 +91,7 @@ impl Method for Turning {
     }
 }
 
-impl Hook for Turning {
+impl Hook for Tilting {
     fn layer(&self, layer: &LayerOutput, notes: &mut Notes) -> Result<Option<Tensor>> {
         let rows = layer
             .with_mlp_nudged(&self.directions[layer.index], Push::Opposing(self.settings.lambda))?;

@@ -8,7 +8,7 @@ use super::{Answer, Catalog, Service};
 use crate::engine::{
     Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
 };
-use crate::methods::{Input, Spec};
+use crate::methods::{Spec, Subject};
 use crate::prompt::{Arrangement, Message, Prompt, PromptError, RawPrompt, ThoughtEnd};
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
@@ -139,8 +139,8 @@ impl Service {
         }
         options.check_combination()?;
         let prompter = &self.prompter;
-        let input = Input { prompt, messages, prompter, seed: options.sampling.seed };
-        let method = options.method.as_ref().map(|spec| catalog.methods.start(spec, &input));
+        let subject = Subject { prompt, messages, prompter, seed: options.sampling.seed };
+        let method = options.method.as_ref().map(|spec| catalog.methods.start(spec, &subject));
         let method = method.transpose()?;
         let each = method.as_ref().map_or(1, |method| method.branches_per_beam());
         if options.beams.is_some_and(|beams| beams.count * each > MOST_BRANCHES) {

@@ -11,7 +11,7 @@ use crate::engine::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
 use crate::executor::{Executor, Limits};
 use crate::kernels::cuda::emulator::Emulator;
 use crate::kernels::{self, Kernels};
-use crate::methods::{Input, Methods, Spec};
+use crate::methods::{Methods, Spec, Subject};
 use crate::prompt::{Content, Message};
 
 struct Served {
@@ -106,13 +106,13 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
         let [own, expected] = [&gpu, &cpu].map(|served| {
             let short = || Request { stopping: Stopping::after(2), ..served.request("steered") };
             let mut request = with_logprobs(short());
-            let input = Input {
+            let subject = Subject {
                 prompt: &request.prompt,
                 messages: &messages,
                 prompter: &served.cases.prompter,
                 seed: 1,
             };
-            request.method = Some(methods.start(&spec, &input).unwrap());
+            request.method = Some(methods.start(&spec, &subject).unwrap());
             request.beams = spec.beams().map(|_| Beams { count: 1, length_penalty: 1.0 });
             served.answers([request, short()])
         });

@@ -9,7 +9,7 @@ use anyhow::ensure;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Input, within};
+use super::{Subject, within};
 use crate::engine::{Method, Strand};
 use crate::kernels::Push;
 use crate::model::{Hook, LayerOutput, Notes, TowerHook};
@@ -43,19 +43,19 @@ impl Vti {
         within("text", self.text, -40.0..=40.0)
     }
 
-    pub fn start(self, input: &Input, directions: &Arc<Directions>) -> impl Method + use<> {
-        Nudging { settings: self, directions: directions.clone(), prompt: input.prompt.clone() }
+    pub fn start(self, subject: &Subject, directions: &Arc<Directions>) -> impl Method + use<> {
+        Pushing { settings: self, directions: directions.clone(), prompt: subject.prompt.clone() }
     }
 }
 
 #[derive(Clone)]
-struct Nudging {
+struct Pushing {
     settings: Vti,
     directions: Arc<Directions>,
     prompt: Arc<Prompt>,
 }
 
-impl Method for Nudging {
+impl Method for Pushing {
     fn strands(&self) -> Vec<Strand> {
         let hook = Arc::new(self.clone());
         let Vti { image, text } = self.settings;
@@ -74,7 +74,7 @@ impl Method for Nudging {
     }
 }
 
-impl Hook for Nudging {
+impl Hook for Pushing {
     fn layer(&self, layer: &LayerOutput, _: &mut Notes) -> Result<Option<Tensor>> {
         layer
             .with_mlp_nudged(
@@ -85,7 +85,7 @@ impl Hook for Nudging {
     }
 }
 
-impl TowerHook for Nudging {
+impl TowerHook for Pushing {
     fn layer(&self, layer: &LayerOutput) -> Result<Option<Tensor>> {
         layer
             .with_mlp_nudged(

@@ -28,9 +28,9 @@ pub enum PictureError {
     CutShort,
     #[error("it has more pages than the {0} that can be read here")]
     Pages(usize),
-    #[error("it cannot be decoded: {0}")]
+    #[error("it cannot be read: {0}")]
     Damaged(&'static str),
-    #[error("it cannot be decoded: {0}")]
+    #[error("it cannot be read: {0}")]
     Unreadable(#[from] ImageError),
 }
 
