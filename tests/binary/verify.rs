@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::families;
 use crate::harness::{
     CASES, Server, assert_has, assert_refused, fixture, image_part, pti, streamed_text, text_of,
     tolerance, tuned_dtype, user, wait_until, with,
@@ -17,21 +18,22 @@ fn saying(request: &Value, text: &str) -> Value {
 
 /// A steered answer of short sentences, some of which name a dog. `dog` is that word's bias.
 fn rambling(dog: f64) -> Value {
-    let tokenizer = tokenizer();
+    rambling_in("tiny", &CASES["low"].request(), dog)
+}
+
+fn rambling_in(checkpoint: &str, request: &Value, dog: f64) -> Value {
+    let tokenizer = tokenizer_of(checkpoint);
     let bias = |(token, bias): (&str, f64)| (tokenizer["model"]["vocab"][token].to_string(), bias);
     let words =
         [("Ġdog", dog), ("Ġit", 60.0), ("Ġis", 60.0), ("Ġa", 60.0), ("Ġthis", 60.0), (".", 61.0)];
-    with(
-        &CASES["low"].request(),
-        json!({"logit_bias": Value::from_iter(words.map(bias)), "max_tokens": 60}),
-    )
+    with(request, json!({"logit_bias": Value::from_iter(words.map(bias)), "max_tokens": 60}))
 }
 
 /// The tiny model never says yes or no, so in this copy many of its spare tokens spell those.
 fn with_opinions(flags: &str) -> Server {
     let folder = tempfile::tempdir().unwrap();
-    crate::families::copy_files("tiny", folder.path());
-    let mut tokenizer = tokenizer();
+    families::copy_files("tiny", folder.path());
+    let mut tokenizer = tokenizer_of("tiny");
     let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
     for (index, spare) in ('Ö'..='ï').chain('ñ'..='ÿ').chain('Ā'..='ĉ').enumerate() {
         let id = vocabulary.remove(&spare.to_string()).unwrap();
@@ -43,8 +45,9 @@ fn with_opinions(flags: &str) -> Server {
     Server::start(command.arg(folder.path())).unwrap()
 }
 
-fn tokenizer() -> Value {
-    serde_json::from_slice(&std::fs::read(fixture("tiny/tokenizer.json")).unwrap()).unwrap()
+fn tokenizer_of(checkpoint: &str) -> Value {
+    let file = std::fs::read(fixture(checkpoint).join("tokenizer.json")).unwrap();
+    serde_json::from_slice(&file).unwrap()
 }
 
 fn checked(request: &Value, verify: Value) -> Value {
@@ -147,7 +150,29 @@ fn the_tower_runs_once_and_questions_reuse_the_picture() {
 
 #[test]
 fn a_rewritten_answer_goes_on_from_its_kept_text_under_the_same_shift() {
-    let server = Server::tiny("");
+    assert_rewrites_go_on(&Server::tiny(""), rambling);
+}
+
+#[test]
+fn a_rewritten_answer_goes_on_likewise_with_recurrent_layers() {
+    let request = families::cases("qwen3.5")["steered"].request();
+    let rambling = |dog| rambling_in("families/qwen3.5", &request, dog);
+    assert_rewrites_go_on(&families::serve("qwen3.5", "--dtype f32"), rambling);
+}
+
+#[test]
+fn with_recurrent_layers_a_question_goes_on_from_the_picture() {
+    let server = families::serve("qwen3.5", "");
+    // This picture's tokens fill a block, so there is a snapshot within them.
+    let picture = image_part(&std::fs::read(fixture("pictures/forty.png")).unwrap(), "auto");
+    let about = |text: &str| user(json!([picture, {"type": "text", "text": text}]));
+    let answer = server.chat(&checked(&saying(&about("What is it?"), "A dog"), json!("mark")));
+    let question = with(&about("Does the image contain a dog?"), json!({"max_tokens": 1}));
+    let whole = server.chat(&question)["usage"]["prompt_tokens"].as_u64().unwrap();
+    assert_eq!(answer["usage"]["verification"]["question_tokens"], whole - 32);
+}
+
+fn assert_rewrites_go_on(server: &Server, rambling: impl Fn(f64) -> Value) {
     let mut with_kept_text = 0;
     for dog in [56.0, 57.0, 58.0, 59.0, 60.0, 61.0, 62.0, 99.0] {
         let plain = server.chat(&rambling(dog));
