@@ -126,6 +126,7 @@ fn chair() {
         &desk.read("run/report.html"),
         "A <u>man</u>, &lt;b&gt; a <mark>cat</mark> &lt;i&gt;",
     );
+    assert_has(&desk.read("run/report.html"), "Lower is better.");
 }
 
 /// Each photo has a person, a dog and a cup. Unsteered, two in three get a cat before the cup.
@@ -187,6 +188,15 @@ fn whichever_arm_recalls_more_is_the_one_that_is_cut() {
         let report = desk.eval("chair --instances instances.json --answers plain=a --answers pti=b --answers pti/random=c");
         assert_eq!(report["verdicts"][0]["finding"], finding, "{steered}");
     }
+}
+
+#[test]
+fn an_arm_that_only_recalls_more_is_not_likened_to_short_captions() {
+    let desk = Desk::new();
+    desk.label(&vec![vec!["dog", "cup"]; 30]);
+    desk.captions("a", ["A dog."; 30]).captions("b", ["A dog and a cup."; 30]);
+    let report = desk.eval("chair --instances instances.json --answers plain=a --answers pti=b");
+    assert_has(report["verdicts"][0]["reason"].as_str().unwrap(), "names more of the real objects");
 }
 
 #[test]
