@@ -8,15 +8,15 @@
 #define DEVICE __device__ __forceinline__
 
 // `blocks` of it must fit a multiprocessor at once.
-#define KERNEL(name, Args, threads, blocks, body)                                                     \
+#define KERNEL(name, Args, threads, blocks, body)                                                           \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args) { \
-        body(args);                                                                                   \
+        body(args);                                                                                         \
     }
 
-#define MULTIPLY_FRAGMENTS(type)                                                                       \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+#define MULTIPLY_FRAGMENTS(type)                                                   \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(upper), "r"(lower))
 
 struct Bf16 {
@@ -39,9 +39,9 @@ struct F16 {
 DEVICE uint32_t shared_address(const void* pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
 #define LOAD_FRAGMENTS(modifier)                                                                  \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])             \
-                 : "r"(shared_address(row))                                                   \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3]) \
+                 : "r"(shared_address(row))                                                       \
                  : "memory")
 
 // A warp loads four 8 x 8 matrices from shared memory. Each lane names one row.
