@@ -16,8 +16,8 @@ macro_rules! built_in {
 }
 
 /// A model's first file is its default.
-const BUILT_IN: [(&str, &[u8]); 3] =
-    built_in!("smolvlm-500m-fitted", "smolvlm-500m", "smolvlm-256m");
+const BUILT_IN: [(&str, &[u8]); 4] =
+    built_in!("smolvlm-500m-fitted", "smolvlm-500m", "smolvlm-256m", "smolvlm2-500m-fitted");
 
 /// Reads a file, or the built-in one that has this name.
 pub fn open(path: &Path) -> Result<Directions> {
