@@ -62,40 +62,38 @@ impl<P: Path> WindowAttention for Windows<P> {
         }
 
         squares.resize(ids.len() * layout.block_squares(), Square::zeroed());
-        pool.run_each(
-            squares.chunks_mut(layout.block_squares()).zip(block_rows),
-            |(block, rows)| {
-                if rows.len() < SIDE {
-                    block.fill(Square::zeroed());
-                }
-                let mut key = vec![0.0; head_dim];
-                path.vectorized(
-                    #[inline(always)]
-                    || {
-                        for (token, row) in rows.enumerate() {
-                            let vector =
-                                |head: usize| &qkv[row * width + head * head_dim..][..head_dim];
-                            for head in 0..heads {
-                                key.copy_from_slice(vector(heads + head));
-                                if let Some(rotation) = rotation {
-                                    math::rotate(&mut key, rotation, row);
-                                }
-                                for (part, vector) in
-                                    [(Part::Key, &*key), (Part::Value, vector(2 * heads + head))]
-                                {
-                                    layout::store(
-                                        &mut block[layout.offset(0, head, part)..],
-                                        part,
-                                        token,
-                                        vector,
-                                    );
-                                }
+        let blocks_with_rows = squares.chunks_mut(layout.block_squares()).zip(block_rows);
+        pool.run_each(blocks_with_rows, |(block, rows)| {
+            if rows.len() < SIDE {
+                block.fill(Square::zeroed());
+            }
+            let mut key = vec![0.0; head_dim];
+            path.vectorized(
+                #[inline(always)]
+                || {
+                    for (token, row) in rows.enumerate() {
+                        let vector =
+                            |head: usize| &qkv[row * width + head * head_dim..][..head_dim];
+                        for head in 0..heads {
+                            key.copy_from_slice(vector(heads + head));
+                            if let Some(rotation) = rotation {
+                                math::rotate(&mut key, rotation, row);
+                            }
+                            for (part, vector) in
+                                [(Part::Key, &*key), (Part::Value, vector(2 * heads + head))]
+                            {
+                                layout::store(
+                                    &mut block[layout.offset(0, head, part)..],
+                                    part,
+                                    token,
+                                    vector,
+                                );
                             }
                         }
-                    },
-                );
-            },
-        );
+                    }
+                },
+            );
+        });
         Attention { path, squares, layout, layer: 0, qkv, heads, rotation, causal: false }
             .run(pool, &segments)
     }
