@@ -1,4 +1,4 @@
-//! Rewords what parsers say about a wrong value, which names Rust's types.
+//! Rewords libraries' errors, which name Rust's types or their own insides.
 
 use std::sync::LazyLock;
 
@@ -55,4 +55,15 @@ pub fn plain(message: &str) -> String {
         message = pattern.replace_all(&message, plain).into_owned();
     }
     message
+}
+
+/// An error and all its causes, in plain words.
+pub fn plain_error(error: &anyhow::Error) -> String {
+    plain(&format!("{error:#}"))
+}
+
+/// Why a request could not be sent. The outer causes only name the HTTP client's layers, and the
+/// URL may hold a password.
+pub fn network_cause(error: reqwest::Error) -> String {
+    anyhow::Error::new(error.without_url()).root_cause().to_string()
 }

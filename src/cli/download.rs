@@ -9,6 +9,8 @@ use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 use url::Url;
 
+use crate::wording::network_cause;
+
 /// The authors' directions for a model of 7B take 1 MB.
 const LARGEST: ByteSize = ByteSize::mib(256);
 
@@ -38,10 +40,7 @@ impl LocalFile {
 
 fn download(url: Url) -> Result<NamedTempFile> {
     let client = reqwest::blocking::Client::builder().timeout(LONGEST_SILENCE).build()?;
-    let response = client.get(url).send().map_err(|error| {
-        let error = anyhow!(error.without_url());
-        anyhow!("{}", error.root_cause())
-    })?;
+    let response = client.get(url).send().map_err(|error| anyhow!(network_cause(error)))?;
     ensure!(response.status().is_success(), "the server answered {}", response.status());
     let mut file = NamedTempFile::new()?;
     let size = std::io::copy(&mut response.take(LARGEST.as_u64() + 1), &mut file)?;

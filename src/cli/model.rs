@@ -81,7 +81,7 @@ impl ModelArgs {
             anyhow::Ok(settings)
         };
         read().unwrap_or_else(|error| {
-            let cause = crate::wording::plain(&format!("{error:#}"));
+            let cause = crate::wording::plain_error(&error);
             tracing::warn!("not using the model's generation_config.json: {cause}");
             SamplingSettings::default()
         })

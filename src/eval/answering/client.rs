@@ -11,6 +11,7 @@ use serde_json::Value;
 use url::Url;
 
 use crate::retry::{BRIEFLY, Setback, with_retries};
+use crate::wording::network_cause;
 
 /// The timeout of a request. It is long because a full queue on a CPU takes minutes.
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -108,8 +109,7 @@ impl Client {
     fn send(&self, method: Method, path: &str, body: &str) -> Result<Value> {
         let url = self.base.join(path)?;
         let unreachable = |error: reqwest::Error| {
-            let error = anyhow!(error.without_url());
-            let message = anyhow!("cannot reach {}: {}", self.address(), error.root_cause());
+            let message = anyhow!("cannot reach {}: {}", self.address(), network_cause(error));
             Setback::Passing(message, None)
         };
         let bytes = with_retries(BRIEFLY, || {
