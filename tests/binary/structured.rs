@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::harness::{
-    CASES, Server, assert_refused, cache_of, fixture, pti, streamed_text, text_of, user, with,
+    CASES, Server, assert_refused, bytes_of, cache_of, fixture, pti, streamed_text, text_of, user,
+    with,
 };
 
 #[derive(Deserialize)]
@@ -48,6 +49,23 @@ pub fn assert_sightings(response: &Value) {
                 && notes.iter().flatten().all(|note| note.chars().count() <= 6),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn forced_text_takes_the_tokens_that_the_tokenizer_gives_it() {
+    let server = Server::tiny("");
+    let text = r#"{"Assistant": "this dog is in this image"}"#;
+    let schema = json!({"const": text.parse::<Value>().unwrap()});
+    let tokenizer = tokenizers::Tokenizer::from_file(fixture("tiny/tokenizer.json")).unwrap();
+    let encoded = tokenizer.encode(text, false).unwrap();
+    let expected = Vec::from_iter(
+        encoded.get_tokens().iter().map(|token| token.replace('Ġ', " ").into_bytes()),
+    );
+    assert!(expected.len() < text.len() / 2);
+    let request = with(&user(json!("Hi")), json!({"max_tokens": 99, "temperature": 2, "seed": 1}));
+    for request in [shaped(&request, schema), with(&request, json!({"guided_choice": [text]}))] {
+        assert_eq!(bytes_of(&server.chat(&with(&request, json!({"logprobs": true})))), expected);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, ParserFactory};
 use serde_json::{Value, json};
 
@@ -13,6 +13,7 @@ use super::digits::Digits;
 use super::matcher::Matcher;
 use super::optional;
 use super::schema::{self, Keywords, Obstacles};
+use super::spelling::Speller;
 use super::xml::{self, Signatures};
 use crate::prompt::{CallStyle, Notation, Tool, Vocabulary};
 
@@ -175,7 +176,7 @@ fn explain(error: anyhow::Error, obstacles: Obstacles) -> anyhow::Error {
     }
 }
 
-fn index(vocabulary: &Vocabulary) -> Result<Index> {
+fn index(vocabulary: &Arc<Vocabulary>) -> Result<Index> {
     let spelling = |token| match vocabulary.is_special(token) {
         true => [&[TokTrie::SPECIAL_TOKEN_MARKER], vocabulary.bytes(token)].concat(),
         false => vocabulary.bytes(token).into(),
@@ -185,7 +186,8 @@ fn index(vocabulary: &Vocabulary) -> Result<Index> {
     let trie =
         TokTrie::from(&TokRxInfo::new(count, ends[0]), &Vec::from_iter((0..count).map(spelling)));
     let digits = Digits::new(vocabulary, &trie.alloc_token_set());
-    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(ends)));
+    let trie = trie.with_eos_tokens(ends);
+    let tokens: TokEnv = Arc::new(Speller { trie, vocabulary: vocabulary.clone() });
     let mut factory = ParserFactory::new_simple(&tokens)?;
     // llguidance's log and verbose errors would quote the schema and the answer.
     factory.quiet().limits_mut().verbose_errors = false;

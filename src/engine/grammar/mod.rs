@@ -5,6 +5,7 @@ mod digits;
 mod matcher;
 mod optional;
 mod schema;
+mod spelling;
 mod strings;
 mod unions;
 mod xml;
