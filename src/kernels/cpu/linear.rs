@@ -185,8 +185,7 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
         if inputs != self.inputs || residual.is_some_and(|r| r.dims() != [rows, self.outputs]) {
             bail!("{x:?} and {residual:?} do not fit a {} x {} weight", self.outputs, self.inputs);
         }
-        let mut workspace =
-            self.pool.workspace.lock().expect("no kernel runs after one has panicked");
+        let mut workspace = self.pool.take_workspace();
         let left = workspace.items(rows * self.depth());
         let scales = self.pack_input(&values(x)?, left);
         let residual = residual.map(values::<f32>).transpose()?;
@@ -207,6 +206,7 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
                 || unsafe { self.fill(&product, strips, panels) },
             );
         });
+        self.pool.return_workspace(workspace);
         // SAFETY: the bands cover every row, and the stripes every column.
         unsafe { output.into_tensor() }
     }

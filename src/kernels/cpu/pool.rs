@@ -15,8 +15,8 @@ use super::memory::Workspace;
 const STAY_WARM: Duration = Duration::from_millis(2);
 
 pub struct Pool {
-    /// Scratch memory for the operation that is running.
-    pub workspace: Mutex<Workspace>,
+    /// Scratch memory that no operation is using. There are as many as have run at once.
+    workspaces: Mutex<Vec<Workspace>>,
     shared: Arc<Shared>,
     /// Locked for the length of a job, so that there is only ever one.
     workers: Mutex<Vec<Thread>>,
@@ -42,7 +42,7 @@ impl Pool {
     /// `threads` counts the caller of [`Pool::run`], which works too.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let mut pool = Self {
-            workspace: Mutex::default(),
+            workspaces: Mutex::default(),
             shared: Arc::default(),
             workers: Mutex::default(),
             threads,
@@ -60,9 +60,17 @@ impl Pool {
         self.threads
     }
 
+    pub fn take_workspace(&self) -> Workspace {
+        self.workspaces.lock().expect("nothing panics while it is held").pop().unwrap_or_default()
+    }
+
+    pub fn return_workspace(&self, workspace: Workspace) {
+        self.workspaces.lock().expect("nothing panics while it is held").push(workspace);
+    }
+
     /// Calls `task` once with each index below `tasks`. A task must not call `run`.
     pub fn run(&self, tasks: usize, task: impl Fn(usize) + Sync) {
-        if tasks <= 1 {
+        if tasks <= 1 || self.threads == 1 {
             return (0..tasks).for_each(task);
         }
         let shared = &self.shared;
