@@ -28,6 +28,7 @@ pub struct Delivery {
     /// When the engine began on the choice whose update came first.
     began: Option<Instant>,
     is_paced: bool,
+    with_thought: bool,
     app: Arc<App>,
     log: Arc<RequestLog>,
 }
@@ -63,6 +64,7 @@ impl Delivery {
             generated: vec![0; reply.choices],
             began: None,
             is_paced: reply.is_paced,
+            with_thought: reply.with_thought,
             app,
             log,
         }
@@ -100,7 +102,12 @@ impl Delivery {
         let update =
             self.wait().await.inspect_err(|error| _ = self.log.failure.set(error.reason()))?;
         self.totals.check_work = self.answer.check_work();
-        Ok(update.inspect(|update| self.count(update)))
+        let Some(mut update) = update else { return Ok(None) };
+        self.count(&update);
+        if !self.with_thought {
+            update.said.thought.clear();
+        }
+        Ok(Some(update))
     }
 
     async fn wait(&mut self) -> Result<Option<Update>, ApiError> {

@@ -9,7 +9,7 @@ use axum::{Extension, Json};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::service::OutOfRange;
+use crate::service::{OutOfRange, Refusal};
 use crate::wording;
 
 /// Messages are cut to this many bytes, since one may quote megabytes of the request.
@@ -104,6 +104,15 @@ impl ApiError {
 impl From<OutOfRange> for ApiError {
     fn from(OutOfRange { name, rule }: OutOfRange) -> Self {
         Self::invalid(name, rule)
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Prompt(_) => Self::invalid("messages", refusal),
+            Refusal::Option { name, .. } => Self::invalid(name, refusal),
+        }
     }
 }
 

@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 
 use super::App;
 use super::error::ApiError;
-use crate::steering::{Library, Settings};
+use crate::service::{Catalog, Form, Preferences};
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    let library = &app.loaded()?.catalog().library;
-    let entries = names(&app, library).map(|name| entry(&app, library, name));
+    let catalog = &app.loaded()?.catalog();
+    let entries = names(&app, catalog).map(|name| entry(&app, catalog, name));
     Ok(Json(json!({"object": "list", "data": entries.collect::<Result<Value, _>>()?})))
 }
 
@@ -23,17 +23,16 @@ pub async fn retrieve(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let id = id.map_err(|_| ApiError::invalid("model", "it is not valid UTF-8"))?;
-    let library = &app.loaded()?.catalog().library;
-    entry(&app, library, resolve(&app, library, Some(&id))?).map(Json)
+    let catalog = &app.loaded()?.catalog();
+    entry(&app, catalog, resolve(&app, catalog, Some(&id))?).map(Json)
 }
 
 fn entry(
     app: &App,
-    library: &Library,
-    (name, alias): (String, Option<&str>),
+    catalog: &Catalog,
+    (name, preset): (String, Option<&str>),
 ) -> Result<Value, ApiError> {
-    let is_off = alias.is_some_and(|alias| library.is_off(alias));
-    let shift = library.shift(alias, &Settings::default()).ok().filter(|_| !is_off);
+    let shift = catalog.settle(Preferences::default(), preset, Form::Free)?.shift;
     Ok(json!({
         "id": name,
         "object": "model",
@@ -44,22 +43,22 @@ fn entry(
     }))
 }
 
-/// Each name that the model is served under, with its alias, which is what follows the colon.
-fn names<'a>(app: &App, library: &'a Library) -> impl Iterator<Item = (String, Option<&'a str>)> {
-    let aliases =
-        library.aliases().map(|alias| (format!("{}:{alias}", app.model_name), Some(alias)));
-    [(app.model_name.clone(), None)].into_iter().chain(aliases)
+/// Each name that the model is served under, with its preset, which is what follows the colon.
+fn names<'a>(app: &App, catalog: &'a Catalog) -> impl Iterator<Item = (String, Option<&'a str>)> {
+    let presets =
+        catalog.preset_names().map(|preset| (format!("{}:{preset}", app.model_name), Some(preset)));
+    [(app.model_name.clone(), None)].into_iter().chain(presets)
 }
 
 /// The entry of [`names`] that a request means.
 pub fn resolve<'a>(
     app: &App,
-    library: &'a Library,
+    catalog: &'a Catalog,
     asked: Option<&str>,
 ) -> Result<(String, Option<&'a str>), ApiError> {
     let asked = asked.filter(|&name| !["", "default"].contains(&name)).unwrap_or(&app.model_name);
-    names(app, library).find(|(name, _)| name == asked).ok_or_else(|| {
-        let known = names(app, library).map(|(name, _)| name).collect::<Vec<_>>().join(", ");
+    names(app, catalog).find(|(name, _)| name == asked).ok_or_else(|| {
+        let known = names(app, catalog).map(|(name, _)| name).collect::<Vec<_>>().join(", ");
         let message = format!("The model `{asked}` does not exist. This server has: {known}");
         ApiError::new(StatusCode::NOT_FOUND, message)
             .logged_as("there is no such model")

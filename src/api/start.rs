@@ -1,22 +1,22 @@
 //! Makes a request that has been read into a job for the service, and starts it.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use super::admission::Ticket;
 use super::error::ApiError;
 use super::request::{Asked, Constraints, Fields, Input, known_token};
 use super::{App, models, unix_time};
-use crate::methods::Spec;
 use crate::prompt::{CallStyle, ImageFile, PromptError, RawPrompt, Vocabulary};
-use crate::service::{Answer, Catalog, Conversation, Defaults, Options, Refusal, Service};
+use crate::service::{
+    Answer, Catalog, Conversation, Form, Limit, Options, Refusal, Service, Switch,
+};
 use crate::steering::Shift;
 
 /// Roughly the bytes that one log-probability takes in a response's JSON.
 const LOGPROB_BYTES: usize = 100;
 
 /// OpenAI's default `max_tokens` for a prompt with no template, after which a model may never stop.
-const USUAL_RAW_TOKENS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+const USUAL_RAW_TOKENS: usize = 16;
 
 /// What a response says besides its tokens.
 pub struct Reply {
@@ -32,6 +32,7 @@ pub struct Reply {
     pub top_p: f32,
     pub is_paced: bool,
     pub with_logprobs: bool,
+    pub with_thought: bool,
     pub vocabulary: Arc<Vocabulary>,
 }
 
@@ -52,7 +53,6 @@ pub struct Validated {
     /// The memory of the format and tools, which the Responses API keeps in order to repeat them.
     pub constraint_bytes: usize,
     fields: Fields,
-    defaults: Defaults,
     model: String,
     catalog: Arc<Catalog>,
 }
@@ -62,11 +62,7 @@ pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
     let service = app.loaded()?;
     let catalog = service.catalog();
     let vocabulary = &service.prompter.vocabulary;
-    let (model, alias) = models::resolve(app, &catalog.library, fields.model.as_deref())?;
-    let mut defaults = catalog.defaults_for(alias);
-    if let Input::Raw(_) = input {
-        defaults.max_tokens.get_or_insert(USUAL_RAW_TOKENS);
-    }
+    let (model, preset) = models::resolve(app, &catalog, fields.model.as_deref())?;
     let constraint_bytes = tools.bytes + format.as_ref().map_or(0, |own| own.bytes);
     let style = service.prompter.call_style;
     let constraints = Constraints::new(format, &tools, style);
@@ -80,7 +76,6 @@ pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
         Input::Messages(messages) => {
             answer_start = fields.continues()?.then(|| messages.take_answer_start()).transpose()?;
             has_images = !messages.images.is_empty();
-            messages.apply(&defaults);
             messages.set_variables(fields.take_template_variables());
             let shown = constraints
                 .iter()
@@ -92,38 +87,26 @@ pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
             .try_for_each(|&token| known_token("prompt", token, vocabulary).map(drop))?,
         Input::Raw(RawPrompt::Text { .. }) => {}
     }
-    let method = fields.method(alias, &catalog.methods)?.filter(|_| has_images);
-    let mut sampling = fields.sampling(vocabulary, &defaults)?;
+    let mut preferences = fields.preferences(&catalog.methods)?;
+    // A method does nothing without a picture, so it must not bring its beams.
+    if !has_images {
+        preferences.method = Some(Switch::Off);
+    }
+    let is_fixed = constraints.as_ref().is_some_and(Constraints::forbid_free_text);
+    let form = if is_fixed { Form::Fixed } else { Form::Free };
+    let settled = catalog.settle(preferences, preset, form)?;
+    let mut options = Options { answer_start, cache_salt: fields.cache_salt.clone(), ..settled };
+    options.sampling.logit_bias = fields.logit_bias(vocabulary)?;
+    options.sampling.top_logprobs = fields.top_logprobs()?;
     // Even under `tool_choice: none`, a model that sees earlier calls would write another, and the
     // client would get it as text.
     if let (CallStyle::Tagged { opener, .. }, true) = (style, tools.are_forbidden()) {
-        sampling.rule_out([opener].into());
+        options.sampling.rule_out([opener].into());
     }
-    let shift = match constraints.as_ref().is_some_and(Constraints::forbid_free_text) {
-        true => fields.shift_within_format(alias, &catalog.library)?,
-        false => fields.shift(alias, &catalog.library)?,
-    };
-    let options = Options {
-        choices: fields.choices()?,
-        shift,
-        beams: fields.beams(method.as_ref().and_then(Spec::beams))?,
-        grammar: None,
-        verify: fields.verify(alias, &catalog.checks)?,
-        cache_salt: fields.cache_salt.clone(),
-        answer_start,
-        method,
-        sampling,
-    };
-    Ok(Validated {
-        input,
-        constraints,
-        options,
-        constraint_bytes,
-        fields,
-        defaults,
-        model,
-        catalog,
-    })
+    if let Input::Raw(_) = input {
+        options.limit.get_or_insert(Limit::Tokens(USUAL_RAW_TOKENS));
+    }
+    Ok(Validated { input, constraints, options, constraint_bytes, fields, model, catalog })
 }
 
 /// `files` has the pages of each image.
@@ -131,10 +114,11 @@ pub fn read(
     service: &Service,
     input: Input,
     files: Vec<Vec<ImageFile>>,
+    options: &Options,
 ) -> Result<Conversation, ApiError> {
     let param = input.param();
     let conversation = match input {
-        Input::Messages(messages) => service.read(messages.with(files)),
+        Input::Messages(messages) => service.read(messages.with(files), options),
         Input::Raw(raw) => service.read_raw(raw),
     };
     conversation.map_err(|error| refuse(error.into(), param, service))
@@ -150,27 +134,25 @@ fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
             ApiError::invalid(param, refusal).logged_as("an image cannot be read")
         }
         Refusal::Prompt(_) => ApiError::invalid(param, refusal),
-        Refusal::Option { name, .. } => ApiError::invalid(name, refusal),
+        Refusal::Option { .. } => refusal.into(),
     }
 }
 
 pub fn start(
     app: &App,
-    Validated { fields, defaults, input, model, catalog, constraint_bytes, options, .. }: Validated,
+    Validated { fields, input, model, catalog, constraint_bytes, options, .. }: Validated,
     files: Vec<Vec<ImageFile>>,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {
     let service = app.loaded()?;
     let param = input.param();
     let vocabulary = &service.prompter.vocabulary;
-    let context_length = service.prompter.context_length;
-    let conversation = read(service, input, files)?;
+    let conversation = read(service, input, files, &options)?;
     let job = service.prepare(&conversation, options, &catalog);
     let job = job.map_err(|refusal| refuse(refusal, param, service))?;
     let options = &job.options;
     let prompt_tokens = job.given_tokens();
-    let stopping =
-        fields.stopping(vocabulary, prompt_tokens, context_length, job.cache_room(), &defaults)?;
+    let stopping = fields.stopping(&job, &service.prompter)?;
     let streamed = fields.stream == Some(true);
     let held_logprobs = match options.sampling.top_logprobs {
         Some(top) if !streamed => options.choices * stopping.max_tokens * (1 + top),
@@ -190,6 +172,7 @@ pub fn start(
         top_p: options.sampling.top_p,
         is_paced: options.is_paced(),
         with_logprobs: options.sampling.top_logprobs.is_some(),
+        with_thought: fields.include_reasoning != Some(false),
         vocabulary: vocabulary.clone(),
     };
     Ok((job.start(stopping, Arc::new(ticket)), reply))

@@ -45,7 +45,7 @@ fn tokens(
     _: Ticket,
 ) -> Result<Vec<u32>, ApiError> {
     let service = app.loaded()?;
-    let prompt = start::read(service, validated.input, files)?.prompt;
+    let prompt = start::read(service, validated.input, files, &validated.options)?.prompt;
     let mut tokens = prompt.tokens.clone();
     if let Some(text) = validated.options.answer_start {
         let given = service.prompter.answer_start(&prompt, &text);

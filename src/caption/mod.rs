@@ -16,9 +16,9 @@ use tokio::sync::Semaphore;
 use crate::files::digest;
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
-use crate::prompt::{Detail, Message};
-use crate::service::{self, Answer, Options, Service};
-use crate::verify::{Verification, Verify};
+use crate::prompt::Message;
+use crate::service::{self, Answer, Form, Options, Preferences, Service};
+use crate::verify::Verification;
 pub use output::Output;
 pub use photos::find_photos;
 
@@ -26,9 +26,7 @@ pub struct Captioner {
     pub service: Arc<Service>,
     pub model_settings: Map<String, Value>,
     pub prompt: String,
-    pub detail: Detail,
-    pub max_tokens: usize,
-    pub verify: Option<Verify>,
+    pub preferences: Preferences,
 }
 
 /// What is said of one file.
@@ -46,7 +44,7 @@ struct Row {
 impl Captioner {
     /// Returns how many files have no caption.
     pub fn describe_all(&self, photos: &[PathBuf], output: Output) -> Result<usize> {
-        let settings = self.settings().to_string();
+        let settings = self.settings()?.to_string();
         let progress = Progress::new(photos.len(), "photos");
         let permits = Semaphore::new(Service::READ_AT_ONCE);
         let numbered = Vec::from_iter(photos.iter().enumerate());
@@ -61,12 +59,15 @@ impl Captioner {
     }
 
     /// All that decides a caption, besides its photo.
-    fn settings(&self) -> Value {
-        let catalog = self.service.catalog();
-        let shift = catalog.library.default_shift();
+    fn settings(&self) -> Result<Value> {
+        let Options { shift, detail, limit, verify, .. } = self.options()?;
         let shift = shift.map(|shift| (shift.directions.digest(), shift.strengths));
-        let Self { model_settings, prompt, detail, max_tokens, verify, .. } = self;
-        json!([model_settings, shift, catalog.checks.digest(), prompt, detail, max_tokens, verify])
+        let checks = self.service.catalog().checks.digest();
+        Ok(json!([self.model_settings, shift, checks, self.prompt, detail, limit, verify]))
+    }
+
+    fn options(&self) -> Result<Options> {
+        Ok(self.service.catalog().settle(self.preferences.clone(), None, Form::Free)?)
     }
 
     /// A fault in the file goes into its row. A failure of the engine would hit every photo, and so
@@ -104,18 +105,10 @@ impl Captioner {
         Ok(row)
     }
 
-    /// Starts one caption, steered as the server steers a request with no `pti` field.
     fn start(&self, photo: Vec<u8>) -> Result<Answer> {
-        let message = Message::about_file(photo, self.detail, &self.prompt)?;
-        let conversation = self.service.read(vec![message])?;
-        let catalog = self.service.catalog();
-        let options = Options {
-            shift: catalog.library.default_shift(),
-            verify: self.verify.clone(),
-            ..Options::GREEDY
-        };
-        let job = self.service.prepare(&conversation, options, &catalog)?;
-        let max_tokens = self.max_tokens.min(job.room()).max(1);
-        job.start_up_to(max_tokens)
+        let options = self.options()?;
+        let message = Message::about_file(photo, &self.prompt)?;
+        let conversation = self.service.read(vec![message], &options)?;
+        Ok(self.service.prepare(&conversation, options, &self.service.catalog())?.start_alone())
     }
 }

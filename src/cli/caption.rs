@@ -11,8 +11,10 @@ use super::engine::EngineArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
 use crate::caption::{Captioner, Output, find_photos};
+use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
-use crate::verify::{Action, Verify};
+use crate::service::{Limit, Preferences, Steering, Switch};
+use crate::verify::{self, Action, Verify};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +30,10 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", default_value = Message::DESCRIBE)]
     prompt: String,
 
+    /// The shift, as a request's `pti` field: false for none, or an object such as {"value": 0.5} [default: the default directions]
+    #[arg(long, value_name = "JSON", value_parser = steering)]
+    pti: Option<Steering>,
+
     /// What to do about objects that the model doubts when it is asked about them
     #[arg(long, default_value = "mark")]
     verify: Check,
@@ -37,12 +43,12 @@ pub struct Args {
     threshold: f64,
 
     /// How finely the photos are read
-    #[arg(long, default_value = "low")]
+    #[arg(long, default_value = "auto")]
     detail: Detail,
 
-    /// The longest caption
-    #[arg(long, value_name = "N", default_value = "512")]
-    max_tokens: NonZeroU32,
+    /// The longest caption [default: no limit, but a loop is ended]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroU32>,
 
     #[command(flatten)]
     catalog: CatalogArgs,
@@ -64,25 +70,35 @@ enum Check {
     Off,
 }
 
+fn steering(text: &str) -> Result<Steering, String> {
+    let field = text.parse().unwrap_or_default();
+    Steering::parse(field).map_err(|cause| format!("{cause:#}"))
+}
+
 pub fn run(args: Args) -> Result<()> {
     let photos = find_photos(&args.paths)?;
     let can_resume = args.out.is_some();
     let output = Output::open(args.out)?;
     let loaded = Loaded::new(&args.model, &args.catalog, &args.engine)?;
-    let model_settings = if can_resume { loaded.settings()? } else { Map::new() };
+    let model_settings =
+        if can_resume { loaded.settings(Strategy::Served { seed: 0 })? } else { Map::new() };
     let action = match args.verify {
         Check::Mark => Some(Action::Mark),
         Check::Rewrite => Some(Action::Rewrite),
         Check::Off => None,
     };
-    let captioner = Captioner {
-        service: loaded.service,
-        model_settings,
-        prompt: args.prompt,
-        detail: args.detail,
-        max_tokens: args.max_tokens.get() as usize,
-        verify: action.map(|action| Verify { threshold: args.threshold, ..Verify::new(action) }),
+    let threshold = Some(args.threshold);
+    let verify =
+        action.map(|action| verify::Settings { threshold, ..verify::Settings::of(action) });
+    let preferences = Preferences {
+        steering: args.pti,
+        verify: Some(Switch::exactly(verify)),
+        limit: args.max_tokens.map(|count| Limit::Tokens(count.get() as usize)),
+        detail: Some(args.detail),
+        ..Preferences::default()
     };
+    let captioner =
+        Captioner { service: loaded.service, model_settings, prompt: args.prompt, preferences };
     let failed = captioner.describe_all(&photos, output)?;
     if failed > 0 {
         tracing::warn!("{failed} of {} files have no caption", photos.len());

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::methods::{Methods, Spec, vti};
+use crate::methods::{Methods, vti};
 use crate::model::Identity;
-use crate::service::{Catalog, Defaults};
-use crate::steering::{Library, Settings};
-use crate::verify::{Action, Calibration, Checks, Names, Verify};
+use crate::service::{Catalog, Preferences, SamplingSettings, Sources};
+use crate::steering::Library;
+use crate::verify::{Calibration, Checks, Names};
 
 #[derive(clap::Args)]
 pub struct CatalogArgs {
@@ -32,19 +32,16 @@ pub struct CatalogArgs {
 
     /// Only the config file has these.
     #[arg(skip)]
-    pub presets: BTreeMap<String, Preset>,
-}
-
-pub struct Preset {
-    /// `None` turns the shift off.
-    pub steering: Option<Settings>,
-    pub method: Option<Spec>,
-    pub verify: Option<Verify>,
-    pub defaults: Defaults,
+    pub presets: BTreeMap<String, Preferences>,
 }
 
 impl CatalogArgs {
-    pub fn load(&self, model: &Identity) -> Result<Catalog> {
+    pub fn load(
+        &self,
+        model: &Identity,
+        flags: Preferences,
+        of_checkpoint: SamplingSettings,
+    ) -> Result<Catalog> {
         let library = Library::load(&self.directions, model)?;
         let vti = self
             .vti_directions
@@ -54,29 +51,10 @@ impl CatalogArgs {
             layers: model.depth,
             is_recurrent: model.shape.layers < model.depth,
             vti: vti.transpose()?,
-            presets: BTreeMap::new(),
         };
-        let mut catalog = Catalog {
-            library,
-            methods,
-            checks: self.checks(model)?,
-            defaults: Defaults::default(),
-            preset_defaults: BTreeMap::new(),
-        };
-        for (name, preset) in &self.presets {
-            add_preset(&mut catalog, name, preset)?;
-        }
-        if catalog.library.aliases().all(|taken| taken != Verify::ALIAS) {
-            let verify = Some(Verify::new(Action::Rewrite));
-            let preset = Preset {
-                steering: Some(Settings::default()),
-                method: None,
-                verify,
-                defaults: Defaults::default(),
-            };
-            add_preset(&mut catalog, Verify::ALIAS, &preset)?;
-        }
-        Ok(catalog)
+        let checkpoint = Preferences { sampling: of_checkpoint, ..Preferences::default() };
+        let sources = Sources { presets: self.presets.clone(), flags, checkpoint };
+        Catalog::new(library, methods, self.checks(model)?, sources)
     }
 
     fn checks(&self, model: &Identity) -> Result<Checks> {
@@ -85,18 +63,6 @@ impl CatalogArgs {
             None => Calibration::built_in(model).unwrap_or(Calibration::DEFAULT),
         };
         let names = self.verify_objects.as_deref().map(Names::read).transpose()?;
-        Ok(Checks { names: names.unwrap_or_default(), calibration, presets: BTreeMap::new() })
+        Ok(Checks { names: names.unwrap_or_default(), calibration })
     }
-}
-
-fn add_preset(catalog: &mut Catalog, name: &str, preset: &Preset) -> Result<()> {
-    let Catalog { library, methods, checks, preset_defaults, .. } = catalog;
-    preset_defaults.insert(name.into(), preset.defaults.clone());
-    library.add_preset(name, preset.steering.as_ref())?;
-    if let Some(spec) = &preset.method {
-        methods.check(spec).with_context(|| format!("cannot use the preset `{name}`"))?;
-        methods.presets.insert(name.into(), spec.clone());
-    }
-    checks.presets.extend(preset.verify.clone().map(|verify| (name.into(), verify)));
-    Ok(())
 }

@@ -2,19 +2,32 @@
 //! both are checked alike, and a flag or a variable overrides the file.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::FromArgMatches;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-use super::catalog::Preset;
 use super::{parser, serve};
 use crate::methods::Spec;
-use crate::service::{Defaults, SamplingSettings};
-use crate::steering::Settings;
-use crate::verify::Verify;
+use crate::prompt::Detail;
+use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
+use crate::verify;
+
+/// The keys of a preset that are not about sampling, steering, a method or a check.
+#[derive(Deserialize)]
+struct OtherKeys {
+    max_tokens: Option<NonZeroUsize>,
+    detail: Option<Detail>,
+    system_prompt: Option<String>,
+}
+
+impl OtherKeys {
+    const NAMES: [&str; 3] = ["max_tokens", "detail", "system_prompt"];
+}
 
 /// Reads the command line again, over the settings in the file.
 pub fn parse_with(path: &Path) -> Result<serve::Args> {
@@ -41,23 +54,32 @@ pub fn parse_with(path: &Path) -> Result<serve::Args> {
     parse().with_context(|| format!("cannot use the config file {}", path.display()))
 }
 
-fn read_presets(presets: Value) -> Result<BTreeMap<String, Preset>> {
-    let preset = |(name, mut keys): (String, Table)| {
-        let method = Spec::parse(serde_json::to_value(keys.remove("decoding"))?);
-        let method = method.with_context(|| format!("presets.{name}.decoding"))?;
-        let verify = Verify::parse(serde_json::to_value(keys.remove("verify"))?);
-        let verify = verify.with_context(|| format!("presets.{name}.verify"))?;
-        let pti = keys.remove("pti").map(serde_json::to_value).transpose()?;
-        let mut defaults: Defaults = read_keys(take_keys(&mut keys, &Defaults::NAMES), &name)?;
-        defaults.sampling = read_keys(take_keys(&mut keys, &SamplingSettings::NAMES), &name)?;
-        defaults.sampling.sampling().with_context(|| format!("presets.{name}"))?;
-        let settings: Settings = read_keys(keys, &name)?;
-        let steering = settings.unless_off(pti).with_context(|| format!("presets.{name}"))?;
-        Ok((name, Preset { steering, method, verify, defaults }))
-    };
+fn read_presets(presets: Value) -> Result<BTreeMap<String, Preferences>> {
     let tables: BTreeMap<String, Table> =
         presets.try_into().ok().context("each preset must be a table")?;
-    tables.into_iter().map(preset).collect()
+    tables.into_iter().map(|(name, keys)| Ok((name.clone(), read_preset(&name, keys)?))).collect()
+}
+
+fn read_preset(name: &str, mut keys: Table) -> Result<Preferences> {
+    let method = Switch::read(serde_json::to_value(keys.remove("decoding"))?, Spec::parse);
+    let verify =
+        Switch::read(serde_json::to_value(keys.remove("verify"))?, verify::Settings::parse);
+    let pti = keys.remove("pti").map(serde_json::to_value).transpose()?;
+    let other: OtherKeys = read_keys(take_keys(&mut keys, &OtherKeys::NAMES), name)?;
+    let sampling: SamplingSettings =
+        read_keys(take_keys(&mut keys, &SamplingSettings::NAMES), name)?;
+    sampling.check().with_context(|| format!("presets.{name}"))?;
+    let steering = Steering::of_keys(read_keys(keys, name)?, pti);
+    Ok(Preferences {
+        steering: steering.with_context(|| format!("presets.{name}"))?,
+        method: method.with_context(|| format!("presets.{name}.decoding"))?,
+        verify: verify.with_context(|| format!("presets.{name}.verify"))?,
+        sampling,
+        limit: other.max_tokens.map(|count| Limit::Tokens(count.get())),
+        detail: other.detail,
+        system_prompt: other.system_prompt,
+        ..Preferences::default()
+    })
 }
 
 fn take_keys(table: &mut Table, names: &[&str]) -> Table {

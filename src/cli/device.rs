@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 
 use anyhow::Result;
 use candle_core::DType;
+use clap::ValueEnum;
 
 use crate::executor::{DeviceChoice, Placement};
 use crate::kernels::Precision;
@@ -28,6 +29,15 @@ impl DeviceArgs {
         Self { dtype: DTypeChoice::F32, ..*self }
     }
 
+    /// Takes the type of this name in place of `auto`.
+    pub fn or_dtype(&self, name: Option<&str>) -> Self {
+        let named = name.and_then(|name| DTypeChoice::from_str(name, true).ok());
+        match (self.dtype, named) {
+            (DTypeChoice::Auto, Some(dtype)) => Self { dtype, ..*self },
+            _ => self.clone(),
+        }
+    }
+
     pub fn placement(&self) -> Result<Placement> {
         Ok(Placement { device: self.device, precision: self.precision(), threads: self.threads()? })
     }
@@ -50,9 +60,9 @@ impl DeviceArgs {
     }
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum DTypeChoice {
-    /// The fastest float type on this device
+    /// The fastest type on this device: int8 on most CPUs, and bf16 on a GPU
     Auto,
     F32,
     Bf16,

@@ -13,7 +13,7 @@ use url::Url;
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Client, Remote, collect};
 use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
-use crate::eval::{Answers, Item, Report, Run, check_photos, saved};
+use crate::eval::{Answers, Begun, Item, Report, Run, check_photos, saved};
 use crate::files::{check_folder, read_with};
 
 #[derive(clap::Subcommand)]
@@ -146,12 +146,12 @@ pub struct Common {
     trial: TrialArgs,
 }
 
-/// What differs between benchmarks in how they are run. `id_key`, and the defaults for `tokens` and
-/// `photos`, follow each benchmark's own scripts.
+/// What differs between benchmarks in how they are run. `id_key` and the default for `photos`
+/// follow each benchmark's own scripts.
 struct Conventions {
     /// The key of the id in saved answers.
     id_key: &'static str,
-    tokens: usize,
+    tokens: Option<usize>,
     photos: usize,
     has_random_control: bool,
     is_model_judged: bool,
@@ -161,7 +161,7 @@ struct Conventions {
 
 const OPEN: Conventions = Conventions {
     id_key: "id",
-    tokens: 512,
+    tokens: None,
     photos: usize::MAX,
     has_random_control: false,
     is_model_judged: false,
@@ -169,7 +169,7 @@ const OPEN: Conventions = Conventions {
 };
 const CHAIR: Conventions =
     Conventions { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
-const YES_OR_NO: Conventions = Conventions { id_key: "question_id", tokens: 32, ..OPEN };
+const YES_OR_NO: Conventions = Conventions { id_key: "question_id", tokens: Some(32), ..OPEN };
 
 struct Answered {
     items: Vec<Item>,
@@ -294,14 +294,16 @@ impl Common {
         }
 
         let (mut items, spare) = self.trial.draw(&items, conventions.photos);
-        let asking = self.trial.asking(conventions.tokens, conventions.is_model_judged)?;
+        let begun = Begun::of_run(&self.out);
+        let asking =
+            self.trial.asking(conventions.tokens, conventions.is_model_judged, begun.as_ref())?;
         check_unique("arms", self.trial.arm.iter().map(|arm| &arm.name))?;
         check_photos(&mut items)?;
         trial::make_folder(&self.out)?;
         let (answerer, mut settings): (Box<dyn Answerer>, _) = match &self.url {
             None => self
                 .trial
-                .start(asking)
+                .start(asking, begun.as_ref())
                 .map(|(local, settings)| (Box::new(local) as _, settings))?,
             Some(url) => {
                 let client = Client::new(url, self.api_key.clone())?;

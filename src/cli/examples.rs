@@ -8,7 +8,7 @@ pub const OF_ALL: &str = "Examples:
 
 pub const SERVE: &str = "Examples:
   pti serve
-  pti serve --model HuggingFaceTB/SmolVLM-256M-Instruct --dtype int8
+  pti serve --model HuggingFaceTB/SmolVLM-256M-Instruct
   pti serve --host 0.0.0.0 --api-key your-key --directions mine.safetensors
   pti serve --config pti.toml";
 
@@ -19,7 +19,8 @@ pub const CAPTION: &str = "Examples:
 
 pub const FIT: &str = "Examples:
   pti fit --images photos --out mine.safetensors
-  pti fit --images photos --instances instances.json --captions captions.json --out mine.safetensors";
+  pti fit --images photos --instances instances.json --captions captions.json --out mine.safetensors
+  pti fit --images photos --from smolvlm-500m-fitted-2 --leave-alone scans --out mine.safetensors";
 
 pub const EXTRACT: &str = "Examples:
   pti extract --images photos --instances instances.json --captions captions.json --out mine.safetensors
@@ -39,7 +40,7 @@ pub const TUNE: &str = "Examples:
   pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks";
 
 pub const DIRECTIONS: &str = "Examples:
-  pti directions show smolvlm-500m-fitted
+  pti directions show smolvlm-500m-fitted-2
   pti directions random mine.safetensors";
 
 pub const BENCH: &str = "Examples:

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -16,19 +16,14 @@ use super::engine::EngineArgs;
 use super::loaded::Loaded;
 use super::model::ModelArgs;
 use super::trial::{self, ChairArgs};
-use crate::eval::answering::{Answerer, Arm, Asking, Extras, Local, Strategy, collect};
-use crate::eval::benchmarks::{Chair, Truth};
-use crate::eval::{Comparison, FEWEST_PHOTOS, Finding, Item, Report, Run, check_photos};
+use crate::caption::find_photos;
+use crate::eval::answering::{Asking, Local, collect};
+use crate::eval::benchmarks::Truth;
+use crate::eval::{Begun, FEWEST_PHOTOS, Item, Report, Run, check_photos};
 use crate::files;
-use crate::fit::{Fit, Learner, Teacher};
-use crate::kernels::differentiable;
+use crate::fit::{Fit, Learner, Teacher, confirmation};
 use crate::prompt::{Detail, unpack_picture};
-use crate::steering::{Directions, SCORES, Shift, Strengths, TUNING};
-
-/// Directions are not confirmed if they lose more points of F1 than this, or keep a smaller share
-/// of the unsteered length.
-const MOST_F1_LOSS: f64 = 1.0;
-const LEAST_LENGTH: f64 = 0.85;
+use crate::steering::{self, Directions, PHOTOS, SCORES, Strengths, TUNING};
 
 /// The part of `--gpu-memory-fraction` for the weights and the KV cache. The rest is for gradients.
 const SHARE_FOR_WEIGHTS_AND_CACHE: f64 = 0.75;
@@ -42,11 +37,19 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
 
+    /// Fitted directions to go on from, as a file or a built-in name [default: no shift]
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+
+    /// Pages, receipts or screenshots whose reading must not change, besides those that the fit draws
+    #[arg(long, value_name = "DIR")]
+    leave_alone: Option<PathBuf>,
+
     /// Each round captions 80 photos, and learns from them
     #[arg(long, value_name = "N", default_value = "24")]
     rounds: NonZeroU16,
 
-    /// The photos that are kept apart to confirm on [default: a quarter, up to 500]
+    /// The photos that are kept apart to confirm on, besides any that the rounds do not reach [default: a quarter, up to 500]
     #[arg(long, value_name = "N")]
     held_back: Option<usize>,
 
@@ -54,13 +57,13 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1994)]
     seed: u64,
 
-    /// How finely the photos are read. While learning, one in 13 is read at auto
-    #[arg(long, default_value = "low")]
-    detail: Detail,
+    /// How finely the photos are read. While learning, one in 7 is read otherwise [default: auto]
+    #[arg(long)]
+    detail: Option<Detail>,
 
-    /// The longest caption
-    #[arg(long, value_name = "N", default_value = "192")]
-    max_tokens: NonZeroU32,
+    /// The longest caption [default: no limit, but a loop is ended]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroU32>,
 
     #[command(flatten)]
     catalog: CatalogArgs,
@@ -75,10 +78,14 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     files::check_writable(&args.out)?;
     if !args.catalog.directions.is_empty() {
-        tracing::warn!("a fit starts from no shift, so --directions has no effect on it");
+        tracing::warn!(
+            "--directions has no effect on a fit. To go on from a file, give it to --from"
+        );
     }
     let (truth, items) = args.chair.read()?;
-    let (photos, held_back) = args.split(items)?;
+    let start = args.start_directions()?;
+    let documents = args.documents()?;
+    let (photos, mut unseen) = args.split(items, start.as_ref())?;
     let labels = match &truth {
         Truth::Labels(chair) => Some(&**chair),
         Truth::Model => None,
@@ -86,11 +93,27 @@ pub fn run(args: Args) -> Result<()> {
     let folder = args.out.with_added_extension("fit");
     trial::make_folder(&folder)?;
 
-    let learner = Learner(args.model.load_on(differentiable)?.0);
-    let (local, mut settings) = args.start(&truth)?;
-    let Asking { detail, max_tokens, .. } = local.asking;
+    let state = folder.join("state.json");
+    let begun = Begun::read(&state);
+    let model = args.model.resuming(begun.as_ref());
+    let learner = Learner(model.load_differentiable()?);
+    let (local, mut settings) = args.load(model, &truth, begun.as_ref())?;
+    if let Some(start) = &start {
+        let shape = local.model.shape;
+        ensure!(start.shape == shape, "--from is for {}, and the model has {shape}", start.shape);
+        settings.insert("from".into(), start.digest().into());
+    }
+    if !documents.is_empty() {
+        settings.insert("left alone".into(), files::digest_of_files(&documents)?.into());
+    }
     let fit = Fit {
-        teacher: Teacher { service: &local.service, labels, detail, max_tokens },
+        teacher: Teacher {
+            service: &local.service,
+            labels,
+            asking: local.asking,
+            documents: &documents,
+        },
+        start: start.as_ref(),
         learner: &learner,
         photos: &photos,
         rounds: args.rounds.get().into(),
@@ -102,19 +125,21 @@ pub fn run(args: Args) -> Result<()> {
     settings.insert("photos, labels or prompt".into(), files::digest(known.as_bytes()).into());
     let mut run = Run::open(&folder, settings.clone())?;
     tracing::info!("learning from {} photos, in {} rounds", photos.len(), fit.rounds);
-    let mut directions = fit.run(&folder.join("state.json"), settings)?;
+    let mut directions = fit.run(&state, settings)?;
 
-    tracing::info!("confirming on the other {} photos", held_back.len());
-    let answers = collect(&local, &mut run, &held_back, &arms(&local, &directions))?;
-    let scorer = truth.scorer(&held_back, &answers);
-    let report = Report::new(&*scorer, &held_back, &answers, run.settings());
+    let learned_from = fit.learned_from();
+    unseen.extend(photos.iter().filter(|item| !learned_from.contains(&*item.digest)).cloned());
+    tracing::info!("confirming on the other {} photos", unseen.len());
+    let answers = collect(&local, &mut run, &unseen, &confirmation::arms(&local, &directions))?;
+    let scorer = truth.scorer(&unseen, &answers);
+    let report = Report::new(&*scorer, &unseen, &answers, run.settings());
     report.write(&folder)?;
 
-    let mut outcome = match shortfall(&report.comparison) {
-        None => format!("The fit beat the controls on {} other photos.", held_back.len()),
+    let mut outcome = match confirmation::shortfall(&report.comparison) {
+        None => format!("The fit beat the controls on {} other photos.", unseen.len()),
         Some(why) => {
             directions.strengths = Strengths::default();
-            format!("The fit was not confirmed on {} other photos: {why}.", held_back.len())
+            format!("The fit was not confirmed on {} other photos: {why}.", unseen.len())
         }
     };
     if labels.is_none() {
@@ -134,30 +159,32 @@ fn check_picture(photo: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The arms that confirm a fit: unsteered, fitted, and the fitted one's random control.
-fn arms(local: &Local, directions: &Directions) -> Vec<Arm> {
-    let shift = Shift::stored("fitted".into(), directions.clone());
-    let fitted = local.arm(shift.name.clone(), Some(shift), Extras::default());
-    let random = local.with_random_directions(&fitted).expect("it has a shift");
-    vec![Arm::unsteered(), fitted, random]
-}
-
-fn shortfall(comparison: &Comparison) -> Option<&'static str> {
-    let [plain, fitted] = [0, 1].map(|row| move |score| comparison.rows[row].estimate(score).value);
-    if comparison.verdicts[0].finding != Finding::Helps {
-        Some("it did not beat the controls")
-    } else if fitted(Chair::F1) < plain(Chair::F1) - MOST_F1_LOSS {
-        Some("it lost too much F1")
-    } else if fitted(Chair::LENGTH) < LEAST_LENGTH * plain(Chair::LENGTH) {
-        Some("its captions were too short")
-    } else {
-        None
-    }
-}
-
 impl Args {
-    /// Splits the photos into those to learn from and those to confirm on.
-    fn split(&self, mut items: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
+    fn start_directions(&self) -> Result<Option<Directions>> {
+        let start = self.from.as_deref().map(steering::open).transpose()?;
+        ensure!(
+            start.as_ref().is_none_or(|start| start.is_weighted),
+            "--from takes fitted directions, and these are extracted"
+        );
+        Ok(start)
+    }
+
+    fn documents(&self) -> Result<Vec<PathBuf>> {
+        let Some(folder) = &self.leave_alone else { return Ok(Vec::new()) };
+        let documents = find_photos(std::slice::from_ref(folder))?;
+        for path in &documents {
+            check_picture(path).with_context(|| format!("cannot use {}", path.display()))?;
+        }
+        Ok(documents)
+    }
+
+    /// Splits the photos into those to learn from and those that are held back. None that `start`
+    /// learned from is held back.
+    fn split(
+        &self,
+        mut items: Vec<Item>,
+        start: Option<&Directions>,
+    ) -> Result<(Vec<Item>, Vec<Item>)> {
         // A damaged photo would otherwise end the fit hours from now.
         items.retain(|item| match check_picture(&item.photo) {
             Ok(()) => true,
@@ -179,23 +206,33 @@ impl Args {
             "it needs {FEWEST_PHOTOS} photos to learn from and {count} to confirm on, and has {} different ones",
             items.len()
         );
-        let photos = items.split_off(count);
+        let known = HashSet::<&str>::from_iter(start.iter().flat_map(|start| start.photos(PHOTOS)));
+        let is_new = |item: &Item| !known.contains(&*item.digest);
+        items.sort_by_key(|item| !is_new(item));
+        let new = items.partition_point(is_new);
+        let needed = self.held_back.unwrap_or(FEWEST_PHOTOS);
+        ensure!(
+            new >= needed,
+            "it needs {needed} photos to confirm on that --from did not learn from, and has {new}"
+        );
+        let photos = items.split_off(count.min(new));
         Ok((photos, items))
     }
 
     /// Loads the model that answers. With it come the settings that decide the fit.
-    fn start(&self, truth: &Truth) -> Result<(Local, Map<String, Value>)> {
-        let mut model = self.model.clone();
+    fn load(
+        &self,
+        mut model: ModelArgs,
+        truth: &Truth,
+        begun: Option<&Begun>,
+    ) -> Result<(Local, Map<String, Value>)> {
         model.gpu_memory_fraction *= SHARE_FOR_WEIGHTS_AND_CACHE;
         let loaded = Loaded::new(&model, &self.catalog, &self.engine)?;
-        let mut settings = loaded.settings()?;
+        let usual = begun.map_or(Asking::served(self.seed), |begun| begun.asking);
+        let is_model_judged = matches!(truth, Truth::Model);
+        let asking = Asking { is_model_judged, ..usual.with(self.detail, self.max_tokens) };
+        let mut settings = loaded.settings(asking.strategy)?;
         let Loaded { service, model, .. } = loaded;
-        let asking = Asking {
-            detail: self.detail,
-            max_tokens: self.max_tokens.get() as usize,
-            strategy: Strategy::Greedy,
-            is_model_judged: matches!(truth, Truth::Model),
-        };
         let catalog = service.catalog();
         settings.extend(trial::settings(asking)?);
         settings.insert("benchmark".into(), truth.benchmark_name().into());

@@ -9,13 +9,15 @@ use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
 use crate::eval::MODEL_FILES;
+use crate::eval::answering::Strategy;
 use crate::files::digest_of_files;
 use crate::model::Identity;
-use crate::service::Service;
+use crate::service::{Preferences, SamplingSettings, Service};
 
 pub struct Loaded {
     pub service: Arc<Service>,
     pub model: Identity,
+    usual_sampling: SamplingSettings,
     /// The settings that are known without reading the model's files again.
     description: Map<String, Value>,
 }
@@ -28,16 +30,27 @@ impl Loaded {
         description.insert("model".into(), args.describe()?);
         description.insert("weights".into(), identity.fingerprint.clone().into());
         description.insert("dtype".into(), model.kernels().precision().name().into());
-        let catalog = catalog.load(&identity)?;
+        let usual_sampling = args.usual_sampling();
+        let catalog = catalog.load(&identity, Preferences::default(), usual_sampling)?;
         let (engine, _) = engine.start(model, &mut prompter, args.gpu_memory_fraction)?;
-        Ok(Self { service: Service::new(prompter, catalog, engine), model: identity, description })
+        Ok(Self {
+            service: Service::new(prompter, catalog, engine),
+            model: identity,
+            usual_sampling,
+            description,
+        })
     }
 
     /// What its answers depend on, so that a resumed run can tell that it is the same. This reads
     /// every file of the model again.
-    pub fn settings(&self) -> Result<Map<String, Value>> {
+    pub fn settings(&self, strategy: Strategy) -> Result<Map<String, Value>> {
         let mut settings = self.description.clone();
         settings.insert(MODEL_FILES.into(), digest_of_files(&self.model.files)?.into());
+        if let Strategy::Served { .. } = strategy {
+            let mut usual = serde_json::to_string(&self.usual_sampling)?.parse::<Map<_, _>>()?;
+            usual.retain(|_, value| !value.is_null());
+            settings.insert("checkpoint's sampling".into(), usual.into());
+        }
         Ok(settings)
     }
 }

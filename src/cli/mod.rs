@@ -5,6 +5,8 @@ mod caption;
 mod catalog;
 mod check;
 mod config;
+mod defaults;
+mod detail;
 mod device;
 mod directions;
 mod download;

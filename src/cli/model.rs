@@ -7,8 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::device::DeviceArgs;
-use crate::executor::{Profile, weights_must_fit};
-use crate::kernels::Kernels;
+use crate::eval::Begun;
+use crate::executor::{Placement, Profile, weights_must_fit};
+use crate::kernels::{Kernels, differentiable};
 use crate::model::{self, Model};
 use crate::prompt::Prompter;
 use crate::service::SamplingSettings;
@@ -61,6 +62,12 @@ impl ModelArgs {
         Self { device: self.device.in_f32(), kernels: "auto".into(), ..self.clone() }
     }
 
+    /// With `--dtype auto`, the type that some stored work began in.
+    pub fn resuming(&self, begun: Option<&Begun>) -> Self {
+        let dtype = begun.and_then(|begun| begun.dtype.as_deref());
+        Self { device: self.device.or_dtype(dtype), ..self.clone() }
+    }
+
     /// What decides the answers, besides the weights and their type.
     pub fn describe(&self) -> Result<serde_json::Value> {
         let template = self.chat_template.as_ref().map(std::fs::read).transpose()?;
@@ -76,9 +83,7 @@ impl ModelArgs {
     pub fn usual_sampling(&self) -> SamplingSettings {
         let read = || {
             let config = model::generation_config(&self.model, self.revision.as_deref())?;
-            let settings: SamplingSettings = serde_path_to_error::deserialize(config)?;
-            settings.sampling()?;
-            anyhow::Ok(settings)
+            SamplingSettings::of_checkpoint(config)
         };
         read().unwrap_or_else(|error| {
             let cause = crate::wording::plain_error(&error);
@@ -88,16 +93,21 @@ impl ModelArgs {
     }
 
     pub fn load(&self) -> Result<(Model, Prompter)> {
-        self.load_on(|kernels| kernels)
+        self.load_on(self.device.placement()?, |kernels| kernels)
     }
 
-    /// Loads the model on the chosen kernels as wrapped by `adapt`. `pti fit` makes them
-    /// differentiable.
-    pub fn load_on(
+    /// For gradients. Two lessons are learned at once, and the second needs a core of its own.
+    pub fn load_differentiable(&self) -> Result<Model> {
+        let placement = self.device.placement()?;
+        let threads = (placement.threads - 1).max(1);
+        Ok(self.load_on(Placement { threads, ..placement }, differentiable)?.0)
+    }
+
+    fn load_on(
         &self,
+        placement: Placement,
         adapt: fn(Arc<dyn Kernels>) -> Arc<dyn Kernels>,
     ) -> Result<(Model, Prompter)> {
-        let placement = self.device.placement()?;
         let kernels = adapt(placement.kernels(&self.kernels)?);
         tracing::info!(
             device = Profile::of(kernels.device())?.name,

@@ -13,13 +13,14 @@ use tokio::time::{sleep, timeout};
 
 use super::catalog::CatalogArgs;
 use super::config;
+use super::defaults::DefaultArgs;
 use super::engine::EngineArgs;
 use super::logging::LogFormat;
 use super::model::ModelArgs;
 use crate::api::{self, App, Connections, Phase};
 use crate::engine::Ended;
 use crate::model::Identity;
-use crate::service::{Catalog, Defaults, SamplingSettings, Service};
+use crate::service::{Catalog, SamplingSettings, Service};
 use crate::steering::{Shift, Strengths, TUNING};
 
 /// How long requests that cannot finish get to send their errors.
@@ -63,7 +64,7 @@ pub struct Args {
     api: api::Settings,
 
     #[command(flatten)]
-    defaults: Defaults,
+    defaults: DefaultArgs,
 }
 
 /// What a catalog needs to know of the loaded model.
@@ -73,7 +74,8 @@ struct Served {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.check_defaults()?;
+    // Called only so that a faulty default is refused before the model loads.
+    args.defaults.preferences()?;
     // Each waiting request has a socket, and the usual soft limit is 1024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -186,16 +188,9 @@ impl Args {
         Ok((Service::new(prompter, catalog, engine), served, ended))
     }
 
-    fn check_defaults(&self) -> Result<()> {
-        self.defaults.sampling.sampling().context("cannot use the default sampling")?;
-        Ok(())
-    }
-
     fn catalog(&self, served: &Served) -> Result<Catalog> {
-        self.check_defaults()?;
-        let mut catalog = self.catalog.load(&served.identity)?;
-        let sampling = self.defaults.sampling.over(served.usual_sampling);
-        catalog.defaults = Defaults { sampling, ..self.defaults.clone() };
+        let flags = self.defaults.preferences()?;
+        let catalog = self.catalog.load(&served.identity, flags, served.usual_sampling)?;
         match catalog.library.default_shift() {
             Some(Shift { name, directions, strengths, .. })
                 if strengths == Strengths::default() =>

@@ -18,7 +18,7 @@ use super::model::{ModelArgs, fraction};
 use crate::caption::find_photos;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Local, Strategy};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
-use crate::eval::{Item, by_photo, check_photos};
+use crate::eval::{Begun, Item, by_photo, check_photos};
 use crate::files::check_folder;
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
@@ -79,17 +79,17 @@ pub struct TrialArgs {
     #[arg(long, value_name = "N", default_value_t = 1994)]
     seed: u64,
 
-    /// How finely the photos are read
-    #[arg(long, default_value = "auto")]
-    detail: Detail,
+    /// How finely the photos are read [default: auto]
+    #[arg(long)]
+    detail: Option<Detail>,
 
-    /// The longest answer [default: 32 for POPE and MME, or else 512]
+    /// The longest answer [default: 32 for POPE and MME, or else no limit]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroU32>,
 
-    /// How tokens are picked
-    #[arg(long, default_value = "greedy")]
-    decoding: StrategyName,
+    /// How tokens are picked [default: served]
+    #[arg(long)]
+    decoding: Option<StrategyName>,
 
     /// For nucleus sampling [default: 0.9]
     #[arg(long, value_name = "SHARE", value_parser = fraction)]
@@ -115,38 +115,49 @@ pub struct TrialArgs {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum StrategyName {
+    /// As for a request with no sampling field
+    Served,
     Greedy,
     Nucleus,
     Beam,
 }
 
 impl TrialArgs {
-    pub fn asking(&self, usual_tokens: usize, is_model_judged: bool) -> Result<Asking> {
+    /// What the flags leave out is as in the run that has `begun`, if there is one.
+    pub fn asking(
+        &self,
+        usual_tokens: Option<usize>,
+        is_model_judged: bool,
+        begun: Option<&Begun>,
+    ) -> Result<Asking> {
         ensure!(
             !is_model_judged || self.arm.iter().all(|arm| arm.extras.verify.is_none()),
             "with no labels `verify` is the judge, so it cannot be an arm too. Give --instances or --labels"
         );
         ensure!(
-            self.decoding == StrategyName::Nucleus || self.temperature.or(self.top_p).is_none(),
+            self.decoding == Some(StrategyName::Nucleus)
+                || self.temperature.or(self.top_p).is_none(),
             "--temperature and --top-p go with --decoding nucleus"
         );
         ensure!(
-            self.decoding == StrategyName::Beam || self.beams.is_none(),
+            self.decoding == Some(StrategyName::Beam) || self.beams.is_none(),
             "--beams goes with --decoding beam"
         );
         let temperature = self.temperature.unwrap_or(1.0);
         let top_p = self.top_p.unwrap_or(0.9);
         ensure!((0.0..=2.0).contains(&temperature), "--temperature must be from 0 to 2");
-        let strategy = match self.decoding {
+        let strategy = |name| match name {
+            StrategyName::Served => Strategy::Served { seed: self.seed },
             StrategyName::Greedy => Strategy::Greedy,
             StrategyName::Nucleus => Strategy::Nucleus { temperature, top_p, seed: self.seed },
             StrategyName::Beam => Strategy::Beam { beams: self.beams.unwrap_or(5).into() },
         };
+        let usual = Asking { max_tokens: usual_tokens, ..Asking::served(self.seed) };
+        let usual = begun.map_or(usual, |begun| begun.asking);
         Ok(Asking {
-            detail: self.detail,
-            max_tokens: self.max_tokens.map_or(usual_tokens, |most| most.get() as usize),
-            strategy,
+            strategy: self.decoding.map_or(usual.strategy, strategy),
             is_model_judged,
+            ..usual.with(self.detail, self.max_tokens)
         })
     }
 
@@ -162,10 +173,14 @@ impl TrialArgs {
     }
 
     /// Loads the model. With it come the settings that a run records.
-    pub fn start(&self, asking: Asking) -> Result<(Local, Map<String, Value>)> {
-        let loaded = Loaded::new(&self.model, &self.catalog, &self.engine)?;
+    pub fn start(
+        &self,
+        asking: Asking,
+        begun: Option<&Begun>,
+    ) -> Result<(Local, Map<String, Value>)> {
+        let loaded = Loaded::new(&self.model.resuming(begun), &self.catalog, &self.engine)?;
         let mut settings = settings(asking)?;
-        settings.extend(loaded.settings()?);
+        settings.extend(loaded.settings(asking.strategy)?);
         let Loaded { service, model, .. } = loaded;
         if asking.is_model_judged {
             settings.insert("checks".into(), service.catalog().checks.digest().into());

@@ -5,13 +5,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Local, collect};
 use crate::eval::benchmarks::{Chair, Truth};
 use crate::eval::tuning::Halving;
-use crate::eval::{FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
+use crate::eval::{Begun, FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
 use crate::files;
 use crate::steering::{Directions, SCORES, Settings, Strengths, TUNING, TUNING_PHOTOS};
 use crate::verify::Calibration;
@@ -79,14 +79,15 @@ pub fn run(args: Args) -> Result<()> {
     let (mut items, _) = args.trial.draw(&items, ChairArgs::PHOTOS);
     check_photos(&mut items)?;
     trial::make_folder(&args.out)?;
-    let asking = args.trial.asking(512, matches!(truth, Truth::Model))?;
-    let (local, mut settings) = args.trial.start(asking)?;
+    let begun = Begun::of_run(&args.out);
+    let asking = args.trial.asking(None, matches!(truth, Truth::Model), begun.as_ref())?;
+    let (local, mut settings) = args.trial.start(asking, begun.as_ref())?;
     settings.insert("benchmark".into(), truth.benchmark_name().into());
     let mut run = Run::open(&args.out, settings)?;
     let library = &local.catalog.library;
     // With no --directions, tune the built-in extracted file, since a fitted one needs no tuning.
     let name = library.find(|own| !own.is_weighted || !args.trial.catalog.directions.is_empty());
-    let default = name.map(|name| library.shift(Some(name), &Settings::default())).transpose()?;
+    let default = name.map(|name| library.shift(&Settings::with_directions(name))).transpose()?;
     let is_weighted = default.as_ref().is_some_and(|shift| shift.directions.is_weighted);
     ensure!(
         !is_weighted || args.save.is_some(),
@@ -243,7 +244,7 @@ impl Args {
 
     fn save(&self) -> Result<&PathBuf> {
         let keeps_vectors =
-            self.trial.arm.iter().flat_map(|arm| &arm.settings).all(|own| own.layers.is_none());
+            self.trial.arm.iter().all(|arm| arm.fields.get("layers").is_none_or(Value::is_null));
         let path = match (&self.save, &self.trial.catalog.directions[..]) {
             (Some(path), _) => path,
             (None, [only]) if only.is_file() && keeps_vectors => only,

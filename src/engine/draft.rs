@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::Request;
 use super::grammar::Grammar;
-use super::sampler::TokenCounts;
+use super::loops::LoopWatch;
+use super::sampler::History;
 use super::text::TextStream;
 use super::thought::Thought;
 use crate::kernels::{Adjustments, Logprobs};
@@ -20,12 +21,23 @@ pub struct Stopping {
     pub tokens: BTreeSet<u32>,
     /// Strings that end the answer. None of them is empty.
     pub strings: Vec<String>,
+    /// Whether the answer is cut short once it only repeats itself.
+    pub ends_loops: bool,
+    /// After this many tokens a thought is closed, and the answer goes on.
+    pub thought_tokens: Option<usize>,
 }
 
 impl Stopping {
     /// An answer of exactly this many tokens.
     pub fn after(max_tokens: usize) -> Self {
-        Self { max_tokens, min_tokens: 0, tokens: BTreeSet::new(), strings: Vec::new() }
+        Self {
+            max_tokens,
+            min_tokens: 0,
+            tokens: BTreeSet::new(),
+            strings: Vec::new(),
+            ends_loops: false,
+            thought_tokens: None,
+        }
     }
 }
 
@@ -69,7 +81,8 @@ impl FinishReason {
 #[derive(Clone)]
 pub struct Draft {
     pub generated: usize,
-    counts: TokenCounts,
+    history: History,
+    loop_watch: Option<LoopWatch>,
     text: TextStream,
     call_text: TextStream,
     thought: Option<Thought>,
@@ -78,14 +91,17 @@ pub struct Draft {
 
 impl Draft {
     pub fn new(request: &Request) -> Self {
-        let mut counts = TokenCounts::default();
-        request.answer_start.iter().for_each(|&token| counts.record(token));
+        let Request { answer_start, stopping, .. } = request;
+        let mut history = History::default();
+        answer_start.iter().for_each(|&token| history.record(token));
+        let thought = |end| Thought::after(end, answer_start, stopping.thought_tokens);
         Self {
             generated: 0,
-            counts,
+            history,
+            loop_watch: stopping.ends_loops.then(LoopWatch::default),
             text: TextStream::default(),
             call_text: TextStream::default(),
-            thought: request.thought_end.and_then(|end| Thought::after(end, &request.answer_start)),
+            thought: request.thought_end.and_then(thought),
             grammar: request.grammar.clone(),
         }
     }
@@ -98,7 +114,7 @@ impl Draft {
         };
         Adjustments {
             biases: &request.sampling.logit_bias,
-            penalties: self.counts.penalties(&request.sampling, &request.prompt.tokens),
+            penalties: self.history.penalties(&request.sampling, &request.prompt.tokens),
             banned: self.banned(&request.stopping),
             allowed,
         }
@@ -108,7 +124,7 @@ impl Draft {
         let stop_tokens = stopping.tokens.iter().copied();
         let must_keep_to_form = self.grammar.as_ref().and_then(Grammar::allowed).is_some();
         match &self.thought {
-            Some(thought) if thought.is_closed() => Vec::new(),
+            Some(thought) if thought.allowed().is_some() => Vec::new(),
             _ if self.generated < stopping.min_tokens => stop_tokens.collect(),
             // Stopping within the thought would leave an empty answer, which breaks the grammar.
             Some(thought) if must_keep_to_form => {
@@ -128,7 +144,7 @@ impl Draft {
         let stopping = &request.stopping;
         let stop_strings =
             if self.generated < stopping.min_tokens { &[] } else { &stopping.strings[..] };
-        self.counts.record(token);
+        self.history.record(token);
         self.generated += 1;
 
         // The blank line after a thought is not the model's own choice.
@@ -136,7 +152,8 @@ impl Draft {
         let is_stop_token = !is_forced && stopping.tokens.contains(&token);
         let silent = is_stop_token || vocabulary.is_special(token);
         let bytes = if silent { &[] } else { vocabulary.bytes(token) };
-        let is_last = is_stop_token || self.generated == stopping.max_tokens;
+        let is_looping = self.loops_with(token, bytes) && self.generated >= stopping.min_tokens;
+        let is_last = is_stop_token || is_looping || self.generated == stopping.max_tokens;
         if let Some(thought) = self.think(token, bytes, is_last) {
             let reason = if is_stop_token { FinishReason::Stop } else { FinishReason::Length };
             let finish = is_last.then_some(reason);
@@ -162,6 +179,16 @@ impl Draft {
         let logprobs = logprobs.filter(|_| !is_stop_token && !is_of_calls);
         let is_settled = self.text.is_empty() && !is_of_calls;
         Token { id: token, text, call_text, thought: None, is_settled, logprobs, finish }
+    }
+
+    fn loops_with(&mut self, token: u32, bytes: &[u8]) -> bool {
+        let Some(watch) = &mut self.loop_watch else { return false };
+        // An answer may well say again what its thought has tried out.
+        if self.thought.as_ref().is_some_and(Thought::is_closed) {
+            *watch = LoopWatch::default();
+        }
+        watch.push(token, bytes);
+        watch.is_looping()
     }
 
     /// The text that the token adds to the thought. `None` if no thought is in progress.

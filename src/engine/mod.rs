@@ -3,6 +3,7 @@
 mod answering;
 mod draft;
 mod grammar;
+mod loops;
 mod method;
 mod pool;
 mod sampler;
@@ -15,6 +16,7 @@ mod text;
 mod thought;
 mod worker;
 
+use std::fmt;
 use std::sync::{Arc, OnceLock, mpsc as std_mpsc};
 use std::time::Instant;
 
@@ -89,6 +91,29 @@ impl Request {
     /// Whether it is one of a check's questions.
     fn is_question(&self) -> bool {
         self.is_follow_up && self.stopping.max_tokens == 1
+    }
+}
+
+/// What decides the answer, for the log. It has none of the user's text.
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { prompt, shift, choices, sampling, stopping, .. } = self;
+        let Sampling { temperature, top_p, top_k, min_p, repetition_penalty, .. } = sampling;
+        let Sampling { presence_penalty, frequency_penalty, unrepeatable_run, .. } = sampling;
+        let Stopping { max_tokens, min_tokens, ends_loops, .. } = stopping;
+        write!(f, "{} tokens, {} tiles, n {choices}, ", prompt.tokens.len(), prompt.tiles.len())?;
+        write!(
+            f,
+            "temperature {temperature}, top_p {top_p}, top_k {}, min_p {min_p}, ",
+            top_k.unwrap_or(0)
+        )?;
+        write!(f, "penalties {presence_penalty}, {frequency_penalty} and {repetition_penalty}, ")?;
+        write!(f, "no_repeat_ngram_size {}, ", unrepeatable_run.unwrap_or(0))?;
+        write!(f, "{min_tokens} to {max_tokens} new tokens, ends_loops {ends_loops}, ")?;
+        match shift {
+            Some(shift) => write!(f, "{} at {}", shift.name, shift.strengths),
+            None => write!(f, "no shift"),
+        }
     }
 }
 

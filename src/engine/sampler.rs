@@ -1,11 +1,16 @@
 //! A request's sampling settings, and what its penalties count.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use rand::Rng;
 
 use crate::kernels::{Bias, Filters, Penalty};
+
+/// Subtracted from a token that would repeat a run. It is finite, so that a grammar which allows no
+/// other token can go on.
+const PROHIBITIVE: f32 = 1e4;
 
 #[derive(Clone, Debug)]
 pub struct Sampling {
@@ -18,6 +23,10 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Unlike the other two, it counts the prompt's tokens as well.
     pub repetition_penalty: f32,
+    /// How many of the latest tokens that penalty counts, if not all.
+    pub repetition_window: Option<usize>,
+    /// No run of this many tokens may come twice, in the prompt and the answer together.
+    pub unrepeatable_run: Option<usize>,
     /// No token is named twice.
     pub logit_bias: Vec<Bias>,
     pub seed: u64,
@@ -29,6 +38,8 @@ impl Sampling {
     /// The most alternatives that a token's log-probabilities may have, as in OpenAI's API.
     pub const MOST_ALTERNATIVES: usize = 20;
 
+    pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+
     pub const PLAIN: Self = Self {
         temperature: 1.0,
         top_p: 1.0,
@@ -37,6 +48,8 @@ impl Sampling {
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
         repetition_penalty: 1.0,
+        repetition_window: None,
+        unrepeatable_run: None,
         logit_bias: Vec::new(),
         seed: 1,
         top_logprobs: None,
@@ -59,44 +72,68 @@ impl Sampling {
         self.logit_bias.retain(|bias| !tokens.contains(&bias.token));
         self.logit_bias.extend(tokens.into_iter().map(|token| Bias { token, added: -100.0 }));
     }
-
-    fn has_penalties(&self) -> bool {
-        (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0.0, 0.0, 1.0)
-    }
 }
 
-/// How often each token has been generated.
+/// The tokens that have been generated.
 #[derive(Clone, Default)]
-pub struct TokenCounts {
-    generated: HashMap<u32, u32>,
+pub struct History {
+    generated: Vec<u32>,
+    counts: HashMap<u32, u32>,
     /// The prompt's distinct tokens. They are found at the first draw, so that a waiting request
     /// takes no memory for them.
     of_prompt: Arc<OnceLock<Box<[u32]>>>,
 }
 
-impl TokenCounts {
+impl History {
     pub fn record(&mut self, token: u32) {
-        *self.generated.entry(token).or_default() += 1;
+        self.generated.push(token);
+        *self.counts.entry(token).or_default() += 1;
     }
 
     pub fn penalties(&self, sampling: &Sampling, prompt: &[u32]) -> Vec<Penalty> {
-        if !sampling.has_penalties() {
-            return Vec::new();
+        let mut penalties = HashMap::new();
+        let none = |token| Penalty { token, factor: 1.0, subtracted: 0.0 };
+        if (sampling.presence_penalty, sampling.frequency_penalty) != (0.0, 0.0) {
+            for (&token, &count) in &self.counts {
+                let subtracted =
+                    sampling.presence_penalty + sampling.frequency_penalty * count as f32;
+                penalties.insert(token, Penalty { subtracted, ..none(token) });
+            }
         }
-        let penalty = |(&token, &count): (&u32, &u32)| Penalty {
-            token,
-            factor: sampling.repetition_penalty,
-            subtracted: match count {
-                0 => 0.0,
-                _ => sampling.presence_penalty + sampling.frequency_penalty * count as f32,
-            },
-        };
-        let penalised = if sampling.repetition_penalty == 1.0 { &[] } else { prompt };
-        let distinct = || BTreeSet::from_iter(penalised).into_iter().copied().collect();
-        let of_prompt = self.of_prompt.get_or_init(distinct).iter();
-        let unsaid = of_prompt.filter(|token| !self.generated.contains_key(token));
-        self.generated.iter().chain(unsaid.map(|token| (token, &0))).map(penalty).collect()
+        if sampling.repetition_penalty != 1.0 {
+            for token in self.latest(sampling.repetition_window, prompt) {
+                penalties.entry(token).or_insert(none(token)).factor = sampling.repetition_penalty;
+            }
+        }
+        if let Some(size) = sampling.unrepeatable_run {
+            for token in repeating(&[prompt, &self.generated].concat(), size) {
+                penalties.entry(token).or_insert(none(token)).subtracted = PROHIBITIVE;
+            }
+        }
+        penalties.into_values().collect()
     }
+
+    /// The tokens among the last `window` of the prompt and the answer, perhaps with repeats.
+    fn latest(&self, window: Option<usize>, prompt: &[u32]) -> Vec<u32> {
+        let Some(window) = window else {
+            let distinct = || BTreeSet::from_iter(prompt).into_iter().copied().collect();
+            return self
+                .of_prompt
+                .get_or_init(distinct)
+                .iter()
+                .chain(self.counts.keys())
+                .copied()
+                .collect();
+        };
+        prompt.iter().chain(&self.generated).rev().take(window).copied().collect()
+    }
+}
+
+/// The tokens that, if they came next, would complete a run of `size` that is in `tokens` already.
+fn repeating(tokens: &[u32], size: usize) -> impl Iterator<Item = u32> {
+    let start = &tokens[(tokens.len() + 1).saturating_sub(size)..];
+    let runs = tokens.windows(size).filter(move |run| run.starts_with(start));
+    runs.map(move |run| run[size - 1])
 }
 
 #[cfg(test)]
@@ -162,7 +199,7 @@ mod tests {
             repetition_penalty: 2.0,
             ..PLAIN
         };
-        let mut counts = TokenCounts::default();
+        let mut counts = History::default();
         counts.record(2);
         counts.record(2);
         let mut logits = [4.0, -4.0, 4.0, 4.0];

@@ -20,7 +20,7 @@ use serde_json::Value;
 pub use comparison::Comparison;
 pub use marks::Marks;
 pub use report::Report;
-pub use run::{MODEL_FILES, Run};
+pub use run::{Begun, MODEL_FILES, Run};
 pub use verdict::{FEWEST_PHOTOS, Finding};
 
 use crate::files::digest;

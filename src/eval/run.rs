@@ -8,11 +8,14 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::answering::Asking;
 use super::{Item, Reply};
 use crate::files;
 use crate::journal::Journal;
 
 const FORMAT_VERSION: u32 = 1;
+const MANIFEST: &str = "run.json";
+const ANSWERS: &str = "answers.jsonl";
 
 /// The setting that has a digest of the model's weights, configs, tokenizer and template. A run
 /// from an earlier release lacks it, and takes it on when it is resumed.
@@ -38,6 +41,28 @@ struct Entry {
     reply: Reply,
 }
 
+/// The settings of stored work that have defaults. They stand in for those defaults when it is
+/// resumed, since a release may have changed them.
+#[derive(Deserialize)]
+pub struct Begun {
+    #[serde(flatten)]
+    pub asking: Asking,
+    pub dtype: Option<String>,
+}
+
+impl Begun {
+    /// `None` unless the folder holds a run with some answers.
+    pub fn of_run(folder: &Path) -> Option<Self> {
+        std::fs::metadata(folder.join(ANSWERS)).ok().filter(|file| file.len() > 0)?;
+        Self::read(&folder.join(MANIFEST))
+    }
+
+    /// From the `settings` of a JSON file. A fault in it is reported when the work is opened.
+    pub fn read(path: &Path) -> Option<Self> {
+        Self::deserialize(files::read_json::<Value>(path).ok()?.get("settings")?).ok()
+    }
+}
+
 pub struct Run {
     folder: PathBuf,
     manifest: Manifest,
@@ -49,8 +74,8 @@ pub struct Run {
 impl Run {
     /// Starts a run, or resumes the one in `folder` if it has the same settings.
     pub fn open(folder: &Path, settings: Map<String, Value>) -> Result<Self> {
-        let (journal, entries) = Journal::open::<Entry>(&folder.join("answers.jsonl"))?;
-        let path = folder.join("run.json");
+        let (journal, entries) = Journal::open::<Entry>(&folder.join(ANSWERS))?;
+        let path = folder.join(MANIFEST);
         let mut manifest = Manifest {
             format_version: FORMAT_VERSION,
             shifts_as_requests: true,
@@ -90,7 +115,7 @@ impl Run {
             let old = self.manifest.arms.entry(name).or_insert(definition.clone());
             check_same(&self.folder, &format!("the arm `{name}`"), old, definition)?;
         }
-        files::write(&self.folder.join("run.json"), &serde_json::to_vec_pretty(&self.manifest)?)
+        files::write(&self.folder.join(MANIFEST), &serde_json::to_vec_pretty(&self.manifest)?)
     }
 
     /// The definition that the run has recorded for this arm, if any.

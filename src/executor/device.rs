@@ -1,5 +1,6 @@
 //! Which device and kernels run a model, and the defaults that suit each kind of device.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -8,6 +9,9 @@ use candle_core::{DType, Device};
 
 use crate::kernels::check::Guard;
 use crate::kernels::{self, Kernels, Precision};
+
+/// With no type asked for, a device takes the first of these that it has tuned kernels for.
+const FASTEST_FIRST: [Precision; 2] = [Precision::Int8, Precision::Float(DType::BF16)];
 
 /// The defaults for one kind of device.
 pub struct Profile {
@@ -74,7 +78,7 @@ impl FromStr for DeviceChoice {
 /// Where and in what type the user wants a model to run.
 pub struct Placement {
     pub device: DeviceChoice,
-    /// With none, the fastest float type.
+    /// With none, the fastest type.
     pub precision: Option<Precision>,
     pub threads: usize,
 }
@@ -104,16 +108,20 @@ impl Placement {
             "--dtype int8 needs --device cpu"
         );
         if name != "portable" {
-            let precision = self.precision.unwrap_or(Precision::Float(DType::BF16));
-            let tuned = kernels::tuned(&device, precision, self.threads)?;
+            let precisions =
+                self.precision.as_ref().map_or(&FASTEST_FIRST[..], std::slice::from_ref);
+            let mut tuned = Vec::new();
+            for &precision in precisions {
+                tuned.extend(kernels::tuned(&device, precision, self.threads)?);
+            }
             if let Some(chosen) = tuned.iter().find(|own| name == "auto" || name == own.name()) {
                 return Ok(Arc::new(Guard::new(chosen.clone())));
             }
-            let names = tuned.iter().map(|own| own.name()).chain(["portable"]);
+            let names = BTreeSet::from_iter(tuned.iter().map(|own| own.name()).chain(["portable"]));
             ensure!(
                 name == "auto",
                 "this device has no {name} kernels for {}. It has: {}",
-                precision.name(),
+                Vec::from_iter(precisions.iter().map(|precision| precision.name())).join(" or "),
                 Vec::from_iter(names).join(", ")
             );
         }

@@ -17,6 +17,9 @@ const TEMPERATURE: f64 = 0.7;
 /// A token whose logit is always this far below the best is left out of the loss.
 const NEGLIGIBLE: f32 = 7.0;
 
+/// Keeps the logarithm of a chance finite.
+const LEAST_CHANCE: f64 = 1e-4;
+
 /// A model on [`crate::kernels::differentiable`] kernels.
 pub struct Learner(pub Model);
 
@@ -35,9 +38,10 @@ impl Learner {
         self.upload(Tensor::from_slice(weights, (2, 2, layers, kv_heads, head_dim), &Device::Cpu)?)
     }
 
-    /// The pull toward the plain model, less the reward that the shifted one can expect.
+    /// The pull toward the plain model and the cost of ending wrongly, less the reward that the
+    /// shifted model can expect.
     pub(super) fn loss(&self, lesson: &Lesson, directions: &Tensor) -> Result<Tensor> {
-        let Lesson { prompt, answer, rewards, pull, .. } = lesson;
+        let Lesson { prompt, answer, rewards, turn_end, pull, .. } = lesson;
         let Stem { keys, values, states } = self.0.read_stem(prompt, &self.encodings(lesson)?)?;
         let stem = by_layer(&keys, &values)?;
         let logits = |stem| self.0.answer_logits(prompt, answer, stem, &states);
@@ -45,6 +49,7 @@ impl Learner {
         let plain = logits(stem)?;
 
         let mut tokens = BTreeSet::from_iter(rewards.iter().map(|reward| reward.token));
+        tokens.insert(*turn_end);
         tokens.extend(likely_tokens(&plain)?);
         tokens.extend(likely_tokens(&shifted)?);
         let tokens = Vec::from_iter(tokens);
@@ -60,7 +65,24 @@ impl Learner {
 
         let chances = softmax(&(&shifted / TEMPERATURE)?, D::Minus1)?;
         let expected_reward = (chances * table)?.sum_all()?;
-        (divergence(&shifted, &plain)? * *pull)? - expected_reward
+        let end_column = tokens.binary_search(turn_end).expect("it was added");
+        let ends = log_softmax(&shifted, D::Minus1)?.get_on_dim(1, end_column)?;
+        (divergence(&shifted, &plain)? * *pull)? + self.ending_loss(lesson, &ends)?
+            - expected_reward
+    }
+
+    /// A cross-entropy, from each place's log-probability of ending. A reward would not do: its
+    /// gradient vanishes with the token's probability, and in mid-answer ending has next to none.
+    fn ending_loss(&self, lesson: &Lesson, ends: &Tensor) -> Result<Tensor> {
+        let weights = |should_end: bool| {
+            let mut weights = vec![0f32; lesson.answer.len()];
+            for ending in lesson.endings.iter().filter(|ending| ending.should_end == should_end) {
+                weights[ending.place] = ending.weight;
+            }
+            self.upload(Tensor::new(weights, &Device::Cpu)?)
+        };
+        let goes_on = (1.0 + LEAST_CHANCE - ends.exp()?)?.log()?;
+        ((ends * weights(true)?)? + (goes_on * weights(false)?)?)?.sum_all()?.neg()
     }
 
     fn encodings(&self, lesson: &Lesson) -> Result<Vec<Tensor>> {

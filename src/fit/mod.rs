@@ -1,16 +1,20 @@
 //! Learns directions by gradient, with the model frozen. In each round the model captions some
 //! photos under the directions so far, which are then changed to favour real objects over invented
-//! ones.
+//! ones, and to end an answer once nothing new is likely.
 
 mod adam;
+pub mod confirmation;
+mod documents;
+mod endings;
+mod exercises;
 mod learner;
 mod rewards;
-mod signs;
 mod teacher;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -23,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
+use crate::eval::benchmarks::Chair;
 use crate::eval::{Item, MODEL_FILES};
 use crate::files;
 use crate::parallel::map_in_parallel;
@@ -31,6 +36,7 @@ use crate::prompt::Prompt;
 use crate::service::{self, Service};
 use crate::steering::{Directions, FINGERPRINT, PHOTOS, Shift, Strengths};
 use adam::Adam;
+use endings::Ending;
 pub use learner::Learner;
 use rewards::Reward;
 use teacher::Sitting;
@@ -49,9 +55,13 @@ pub struct Lesson {
     prompt: Arc<Prompt>,
     /// The tower's encodings of the prompt's tiles, if the image cache still had them all.
     encodings: Option<Vec<Tensor>>,
-    /// At least one token.
+    /// The whole answer.
+    text: String,
+    /// As much of it as is learned from, which is at least one token.
     answer: Vec<u32>,
     rewards: Vec<Reward>,
+    endings: Vec<Ending>,
+    turn_end: u32,
     /// The weight, in the loss, of diverging from the plain model.
     pull: f64,
 }
@@ -60,6 +70,8 @@ pub struct Fit<'a> {
     pub teacher: Teacher<'a>,
     pub learner: &'a Learner,
     pub photos: &'a [Item],
+    /// Weighted directions to go on from, in place of zeros.
+    pub start: Option<&'a Directions>,
     pub rounds: usize,
     pub seed: u64,
 }
@@ -83,6 +95,7 @@ impl Fit<'_> {
         let progress = Progress::new(2 * rounds_left * self.round_size(), "passes over a photo");
         while state.rounds_done < self.rounds {
             let by_photo = self.lessons(state.rounds_done, &state.adam, &progress)?;
+            progress.hidden(|| self.log_scores(state.rounds_done, &by_photo));
             self.learn(&by_photo, self.rate(state.rounds_done), &mut state.adam, &progress)?;
             state.rounds_done += 1;
             files::write(path, &serde_json::to_vec(&state)?)?;
@@ -90,19 +103,29 @@ impl Fit<'_> {
         Ok(self.directions(&state.adam))
     }
 
+    /// The photos that the rounds reach. If they are too few for one pass, some are left over.
+    pub fn learned_from(&self) -> BTreeSet<&str> {
+        let count = (self.rounds * self.round_size()).min(self.photos.len());
+        let reached = (0..count).map(|number| &*self.photo(number).digest);
+        reached.chain(self.start.iter().flat_map(|start| start.photos(PHOTOS))).collect()
+    }
+
     fn resume(&self, path: &Path, settings: Map<String, Value>) -> Result<SavedFit> {
         let shape = self.learner.0.identity.shape;
         if !path.exists() {
-            let adam = Adam::new(shape);
+            let mut adam = Adam::new(shape);
+            if let Some(start) = self.start {
+                adam.weights = start.vectors.concat();
+            }
             return Ok(SavedFit { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
         }
         let state: SavedFit = files::read_json(path)?;
         let file = path.display();
         ensure!(state.format_version == STATE_VERSION, "{file} is from a later release");
-        for (name, value) in &settings {
+        for name in settings.keys().chain(state.settings.keys()) {
             let saved = state.settings.get(name);
             ensure!(
-                saved == Some(value) || saved.is_none() && name == MODEL_FILES,
+                saved == settings.get(name) || saved.is_none() && name == MODEL_FILES,
                 "{file} holds a fit with other `{name}`. Choose another --out"
             );
         }
@@ -145,6 +168,23 @@ impl Fit<'_> {
         })
     }
 
+    /// Shows a fit that goes astray long before it is confirmed.
+    fn log_scores(&self, round: usize, by_photo: &[Vec<Lesson>]) {
+        let Some(chair) = self.teacher.labels else { return };
+        let captions = (round * self.round_size()..).zip(by_photo).map(|(number, lessons)| {
+            tracing::debug!("{}: {:?}", self.photo(number).id, lessons[0].text);
+            chair.caption(self.photo(number), &lessons[0].text)
+        });
+        let captions = Vec::from_iter(captions);
+        let scores = chair.cut(&captions, &Vec::from_iter(0..captions.len()), usize::MAX);
+        let shown =
+            [Chair::SENTENCES, Chair::RECALL, Chair::LENGTH, Chair::UNDERCOUNT, Chair::VAGUE];
+        let shown =
+            scores.iter().filter(|(name, score)| shown.contains(&&**name) && !score.is_nan());
+        let scores = Vec::from_iter(shown.map(|(name, score)| format!("{name} {score:.0}")));
+        tracing::info!("round {} begins with {}", round + 1, scores.join(", "));
+    }
+
     fn learn(
         &self,
         by_photo: &[Vec<Lesson>],
@@ -153,7 +193,11 @@ impl Fit<'_> {
         progress: &Progress,
     ) -> Result<()> {
         for photos in by_photo.chunks(PHOTOS_IN_A_STEP) {
-            let lessons = Vec::from_iter(photos.iter().flatten());
+            let mut lessons = Vec::from_iter(photos.iter().flatten());
+            // The longest go first, so that the threads finish together.
+            lessons.sort_by_key(|lesson| {
+                Reverse(lesson.prompt.tokens.len() + 3 * lesson.answer.len())
+            });
             let gradients = map_in_parallel(&lessons, self.learner.lessons_at_once(), |lesson| {
                 Ok(self.learner.gradient(lesson, &adam.weights)?)
             })?;
@@ -171,7 +215,7 @@ impl Fit<'_> {
     fn directions(&self, adam: &Adam) -> Directions {
         let model = &self.learner.0.identity;
         let size = adam.weights.len() / 4;
-        let digests = Vec::from_iter(self.photos.iter().map(|item| &*item.digest));
+        let digests = Vec::from_iter(self.learned_from());
         let method = if self.teacher.labels.is_some() { "fit" } else { "fit, with no labels" };
         Directions {
             shape: model.shape,
@@ -179,12 +223,16 @@ impl Fit<'_> {
             is_weighted: true,
             strengths: Strengths::ONES,
             model: model.name.clone(),
-            provenance: BTreeMap::from([
-                (FINGERPRINT.into(), model.fingerprint.clone()),
-                (PHOTOS.into(), digests.join(" ")),
-                ("method".into(), method.into()),
-                ("rounds".into(), self.rounds.to_string()),
-            ]),
+            provenance: BTreeMap::from_iter(
+                [
+                    (FINGERPRINT.into(), model.fingerprint.clone()),
+                    (PHOTOS.into(), digests.join(" ")),
+                    ("method".into(), method.into()),
+                    ("rounds".into(), self.rounds.to_string()),
+                ]
+                .into_iter()
+                .chain(self.start.map(|start| ("from".into(), start.digest()))),
+            ),
         }
     }
 }

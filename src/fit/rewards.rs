@@ -5,17 +5,30 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::eval::Item;
-use crate::eval::benchmarks::Chair;
+use crate::eval::benchmarks::{Chair, Claim, words};
 use crate::kernels::Logprobs;
+use crate::labels::{is_plural, is_vague};
 use crate::prompt::Vocabulary;
-use crate::verify::{Finder, Name, Names};
+use crate::verify::{Finder, Mention, Name, Names};
 
 /// The rewards for naming a real object and an invented one. Without the first, saying less would
-/// win. A real object that the model judges is worth more than a labelled one, since the model's
-/// doubt always costs it a share of the penalty.
-const LABELLED_REAL: f32 = 0.3;
-const JUDGED_REAL: f32 = 0.5;
+/// win.
+const REAL: f32 = 0.5;
 const INVENTED: f32 = -1.0;
+
+/// A word such as "vehicle" is never wrong, so it would otherwise be the safest.
+const VAGUE: f32 = -0.25;
+
+/// Nor is "a person" ever wrong. It earns this where there is one, and that where there are several.
+const PERSON: &str = "person";
+const ONE_PERSON: f32 = 0.25;
+const ONE_PERSON_FOR_SEVERAL: f32 = -0.6;
+
+/// For a real object in the wrong number. People in the wrong number earn nothing.
+const MISCOUNTED: f32 = 0.25;
+
+/// Tells whether "a person" is true where no label does.
+const ARE_THERE_SEVERAL: &str = "Does the image contain more than one person?";
 
 /// Naming an object again costs this share of its penalty, and earns no reward.
 const AGAIN: f32 = 0.2;
@@ -28,11 +41,6 @@ const LEAD_IN_DECAY: f32 = 0.8;
 /// The penalty for each token that completes a run of `RUN` tokens that has come before.
 const REPEATING: f32 = -0.02;
 const RUN: usize = 7;
-
-/// The penalty for ending the turn, at any place in an answer of more than `LONG_ANSWER` tokens.
-/// Otherwise the model would learn to avoid later penalties by stopping early.
-const ENDING: f32 = -0.3;
-const LONG_ANSWER: usize = 60;
 
 /// The model is not asked about an object that it was less likely than this to name.
 const LEAST_CHANCE_TO_ASK: f32 = 0.08;
@@ -56,12 +64,17 @@ pub struct Spotter<'a> {
 
 #[derive(Clone)]
 enum Object {
+    /// The worth is that of naming it for the first time.
     Labelled {
         class: usize,
-        is_real: bool,
+        is_plural: bool,
+        worth: f32,
     },
     /// Only the model can say whether it is there.
     Judged(Arc<Name>),
+    /// The word "person", where no label says how many there are.
+    UncountedPerson(Arc<Name>),
+    Vague,
 }
 
 /// A token that names an object, or begins to.
@@ -75,7 +88,6 @@ struct Naming {
 /// An answer, with the objects that it named and those that it came close to naming.
 pub struct Namings<'a> {
     draws: &'a [Logprobs],
-    turn_ends: &'a [u32],
     namings: Vec<Naming>,
 }
 
@@ -97,7 +109,7 @@ impl<'a> Spotter<'a> {
                 &text[text.ceil_char_boundary(start.saturating_sub(CONTEXT_BYTES))..start];
             for &(token, logprob) in draw.top.iter().filter(|(token, _)| *token != draw.chosen.0) {
                 let is_wanted = |object: &Object| {
-                    matches!(object, Object::Labelled { .. }) || logprob.exp() > LEAST_CHANCE_TO_ASK
+                    object.questions().is_empty() || logprob.exp() > LEAST_CHANCE_TO_ASK
                 };
                 let object = self.named_by(token, context).filter(is_wanted);
                 namings.extend(object.map(|object| Naming {
@@ -108,7 +120,7 @@ impl<'a> Spotter<'a> {
                 }));
             }
         }
-        Namings { draws, turn_ends: &self.vocabulary.turn_ends, namings }
+        Namings { draws, namings }
     }
 
     fn named_by(&self, token: u32, context: &str) -> Option<Object> {
@@ -120,38 +132,85 @@ impl<'a> Spotter<'a> {
     /// Objects that only `verify` knows count too, or the directions would learn just to avoid the
     /// labelled words.
     fn objects(&self, text: &str) -> Vec<(Range<usize>, Object)> {
-        let mut objects = Vec::new();
+        let is_vague = |word: &str| match self.labels {
+            Some((chair, _)) => chair.is_vague(word),
+            None => is_vague(&word.to_lowercase()),
+        };
+        let vague = words(text).into_iter().filter(|span| is_vague(&text[span.clone()]));
+        let mut objects = Vec::from_iter(vague.map(|span| (span, Object::Vague)));
         if let Some((chair, item)) = self.labels {
-            let labelled = |(span, class, is_real)| (span, Object::Labelled { class, is_real });
-            objects.extend(chair.mentions(item, text).map(labelled));
+            let labelled = |claim: Claim| {
+                let worth =
+                    labelled_worth(&claim, chair.name(claim.object), &text[claim.span.clone()]);
+                (
+                    claim.span,
+                    Object::Labelled { class: claim.object, is_plural: claim.is_plural, worth },
+                )
+            };
+            objects.extend(chair.claims(item, text).into_iter().map(labelled));
         }
-        for mention in Finder(&[self.names, Names::built_in()]).find(text) {
-            let Range { start, end } = mention.span;
-            if objects.iter().all(|(other, _)| other.end <= start || end <= other.start) {
-                objects.push((mention.span, Object::Judged(mention.name)));
+        for Mention { name, span } in Finder(&[self.names, Names::built_in()]).find(text) {
+            if objects.iter().all(|(other, _)| other.end <= span.start || span.end <= other.start) {
+                let is_one = !is_plural(&text[span.clone()].to_lowercase());
+                objects.push(match name.singular == PERSON && is_one {
+                    true => (span, Object::UncountedPerson(name)),
+                    false => (span, Object::Judged(name)),
+                });
             }
         }
         objects
     }
 }
 
+fn labelled_worth(claim: &Claim, class: &str, word: &str) -> f32 {
+    let is_miscounted = claim.are_several == Some(!claim.is_plural);
+    match (claim.is_real, is_miscounted) {
+        (false, _) => INVENTED,
+        (true, true) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON_FOR_SEVERAL,
+        (true, false) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON,
+        (true, true) if class == PERSON => 0.0,
+        (true, true) => MISCOUNTED,
+        (true, false) => REAL,
+    }
+}
+
 impl Object {
-    fn is(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Labelled { class, .. }, Self::Labelled { class: other, .. }) => class == other,
-            (Self::Judged(name), Self::Judged(other)) => name.singular == other.singular,
+    /// Whether naming this adds nothing once `earlier` has been named. A plural adds to a singular.
+    fn repeats(&self, earlier: &Self) -> bool {
+        match (self, earlier) {
+            (
+                Self::Labelled { class, is_plural, worth },
+                Self::Labelled { class: other, is_plural: was_plural, .. },
+            ) => class == other && !(*is_plural && !was_plural && *worth == REAL),
+            (
+                Self::Judged(name) | Self::UncountedPerson(name),
+                Self::Judged(other) | Self::UncountedPerson(other),
+            ) => name.singular == other.singular,
             _ => false,
         }
     }
 
-    fn worth(&self, confidences: &HashMap<String, f64>) -> f32 {
+    fn questions(&self) -> Vec<String> {
         match self {
-            Self::Labelled { is_real: true, .. } => LABELLED_REAL,
-            Self::Labelled { is_real: false, .. } => INVENTED,
-            Self::Judged(name) => {
-                let confidence = confidences[&name.question()] as f32;
-                confidence * JUDGED_REAL + (1.0 - confidence) * INVENTED
+            Self::Judged(name) => vec![name.question()],
+            Self::UncountedPerson(name) => vec![name.question(), ARE_THERE_SEVERAL.into()],
+            Self::Labelled { .. } | Self::Vague => Vec::new(),
+        }
+    }
+
+    fn worth(&self, confidences: &HashMap<String, f64>) -> f32 {
+        let expected = |question: &str, if_yes: f32, if_no: f32| {
+            let confidence = confidences[question] as f32;
+            confidence * if_yes + (1.0 - confidence) * if_no
+        };
+        match self {
+            Self::Labelled { worth, .. } => *worth,
+            Self::Judged(name) => expected(&name.question(), REAL, INVENTED),
+            Self::UncountedPerson(name) => {
+                let if_real = expected(ARE_THERE_SEVERAL, ONE_PERSON_FOR_SEVERAL, ONE_PERSON);
+                expected(&name.question(), if_real, INVENTED)
             }
+            Self::Vague => VAGUE,
         }
     }
 }
@@ -159,28 +218,34 @@ impl Object {
 impl Namings<'_> {
     /// The questions that the model must answer about the photo, one for each unlabelled object.
     pub fn questions(&self) -> HashSet<String> {
-        let question = |naming: &Naming| match &naming.object {
-            Object::Judged(name) => Some(name.question()),
-            Object::Labelled { .. } => None,
-        };
-        self.namings.iter().filter_map(question).collect()
+        self.namings.iter().flat_map(|naming| naming.object.questions()).collect()
     }
 
     /// `confidences` has one for each of the questions.
     pub fn rewards(&self, confidences: &HashMap<String, f64>) -> Vec<Reward> {
-        let reward = |naming: &Naming| {
-            let &Naming { place, token, ref object, .. } = naming;
-            let is_earlier =
-                |own: &Naming| own.is_said && own.place < place && own.object.is(object);
-            let worth = object.worth(confidences);
-            let is_again = self.namings.iter().any(is_earlier);
-            Reward { place, token, amount: if is_again { AGAIN * worth.min(0.0) } else { worth } }
-        };
-        let mut rewards = Vec::from_iter(self.namings.iter().map(reward));
+        let mut rewards =
+            Vec::from_iter(self.namings.iter().map(|naming| self.reward(naming, confidences)));
         rewards.extend(self.lead_ins(&rewards));
         rewards.extend(self.against_repeating());
-        rewards.extend(self.against_ending());
         rewards
+    }
+
+    /// For each token of the answer, what it earned by naming something.
+    pub fn earnings(&self, confidences: &HashMap<String, f64>) -> Vec<f32> {
+        let mut earnings = vec![0.0; self.draws.len()];
+        for naming in self.namings.iter().filter(|naming| naming.is_said) {
+            earnings[naming.place] += self.reward(naming, confidences).amount;
+        }
+        earnings
+    }
+
+    fn reward(&self, naming: &Naming, confidences: &HashMap<String, f64>) -> Reward {
+        let &Naming { place, token, ref object, .. } = naming;
+        let is_again = (self.namings.iter()).any(|earlier| {
+            earlier.is_said && earlier.place < place && object.repeats(&earlier.object)
+        });
+        let worth = object.worth(confidences);
+        Reward { place, token, amount: if is_again { AGAIN * worth.min(0.0) } else { worth } }
     }
 
     fn lead_ins(&self, of_names: &[Reward]) -> Vec<Reward> {
@@ -205,15 +270,5 @@ impl Namings<'_> {
         repeated
             .map(|(place, _)| Reward { place, token: tokens[place], amount: REPEATING })
             .collect()
-    }
-
-    fn against_ending(&self) -> Vec<Reward> {
-        if self.draws.len() <= LONG_ANSWER {
-            return Vec::new();
-        }
-        let at = |place| {
-            self.turn_ends.iter().map(move |&token| Reward { place, token, amount: ENDING })
-        };
-        (0..self.draws.len()).flat_map(at).collect()
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
+use serde_json::json;
 
 use super::rewards::Spotter;
 use super::*;
@@ -57,7 +58,23 @@ fn lesson(prompter: &Prompter) -> Lesson {
         rewards.extend((0..known).zip(row).map(|(token, amount)| Reward { place, token, amount }));
     }
     let answer = answer.into_iter().map(|token| token % known).collect();
-    Lesson { prompt: Arc::new(prompt), encodings: None, answer, rewards, pull: 0.1 }
+    Lesson {
+        prompt: Arc::new(prompt),
+        encodings: None,
+        text: String::new(),
+        answer,
+        rewards,
+        endings: Vec::new(),
+        turn_end: prompter.vocabulary.turn_ends[0],
+        pull: 0.1,
+    }
+}
+
+fn endings() -> Vec<Ending> {
+    vec![
+        Ending { place: 3, should_end: false, weight: 1.0 },
+        Ending { place: 8, should_end: true, weight: 1.0 },
+    ]
 }
 
 fn loss(learner: &Learner, lesson: &Lesson, weights: &[f32]) -> f32 {
@@ -116,7 +133,7 @@ fn in_every_family_the_gradient_is_the_slope_of_the_loss() {
     assert!(!folders.is_empty());
     for folder in folders {
         let (learner, prompter) = load(&folder, portable());
-        let lesson = lesson(&prompter);
+        let lesson = Lesson { endings: endings(), ..lesson(&prompter) };
         let count = Adam::new(learner.0.identity.shape).weights.len();
         let weights = Vec::from_iter(flat(pytorchs("directions")).into_iter().cycle().take(count));
         let gradient = learner.gradient(&lesson, &weights).unwrap();
@@ -153,6 +170,18 @@ fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
 }
 
 #[test]
+fn an_ending_costs_what_pytorch_finds_it_to_lack_in_likelihood() {
+    let (learner, prompter) = tiny(portable());
+    let weights = flat(pytorchs("directions"));
+    let plain = lesson(&prompter);
+    let logprobs = flat(pytorchs("shifted").get_on_dim(1, plain.turn_end as usize).unwrap());
+    let expected = -(1.0 - logprobs[3].exp()).ln() - logprobs[8];
+    let with_endings = Lesson { endings: endings(), ..lesson(&prompter) };
+    let cost = loss(&learner, &with_endings, &weights) - loss(&learner, &plain, &weights);
+    assert!((cost - expected).abs() < 0.01, "{cost}, not {expected}");
+}
+
+#[test]
 fn the_part_of_a_key_that_rope_leaves_alone_is_learned() {
     let shape = crate::kernels::CacheShape { layers: 1, kv_heads: 1, head_dim: 8 };
     let mut adam = Adam::new(shape);
@@ -161,13 +190,20 @@ fn the_part_of_a_key_that_rope_leaves_alone_is_learned() {
     assert_eq!(Vec::from_iter(frozen), [0, 2]);
 }
 
-#[test]
-fn an_object_is_rewarded_where_it_is_first_named_and_by_whether_it_is_there() {
+/// The rewards in hundredths, by place, for a text about a photo with these labels. One byte is one
+/// token here. `nearly` is a byte that the model almost wrote, with its place.
+fn rewards(
+    labelled: Option<&[&str]>,
+    text: &str,
+    nearly: Option<(usize, u8)>,
+    confidences: &[(&str, f64)],
+) -> Vec<(usize, f32)> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let coco = serde_json::json!({
+    let object = |name| json!({"image_id": 0, "category_id": name});
+    let coco = json!({
         "images": [{"id": 0, "file_name": "0"}],
-        "annotations": [{"image_id": 0, "category_id": 0}],
-        "categories": [{"id": 0, "name": "dog"}, {"id": 1, "name": "cat"}],
+        "annotations": Value::from_iter(labelled.unwrap_or(&["dog"]).iter().map(object)),
+        "categories": (["dog", "cat", "person"].map(|name| json!({"id": name, "name": name}))),
     });
     std::fs::write(&file, coco.to_string()).unwrap();
     let labels = Labels::from_coco("".as_ref(), file.path()).unwrap();
@@ -175,23 +211,45 @@ fn an_object_is_rewarded_where_it_is_first_named_and_by_whether_it_is_there() {
     let (chair, items) = Chair::new(&labels, reader, "").unwrap();
     let vocabulary = tiny(portable()).1.vocabulary;
 
-    // One byte is one token here, so that a place in the text is a place in the answer.
-    let text = "A dog, a cat, a lamp, a puppy, a cat and a ca.";
     let token = |byte| (0..).find(|&token| vocabulary.bytes(token) == [byte]).unwrap();
     let mut draws = Vec::from_iter(
         text.bytes().map(|byte| Logprobs { chosen: (token(byte), 0.0), top: Vec::new() }),
     );
-    draws[45].top.push((token(b't'), -100.0));
-    let names = &Names::default();
-    let spotter = Spotter { labels: Some((&chair, &items[0])), names, vocabulary: &vocabulary };
-    let namings = spotter.read(&draws);
-    let question = String::from("Does the image contain a lamp?");
-    assert_eq!(Vec::from_iter(namings.questions()), std::slice::from_ref(&question));
+    if let Some((place, byte)) = nearly {
+        draws[place].top.push((token(byte), -100.0));
+    }
+    let labels = labelled.map(|_| (&chair, &items[0]));
+    let namings =
+        Spotter { labels, names: &Names::default(), vocabulary: &vocabulary }.read(&draws);
+    let question = |&(thing, confidence)| (format!("Does the image contain {thing}?"), confidence);
+    let confidences = HashMap::from_iter(confidences.iter().map(question));
+    assert_eq!(namings.questions(), confidences.keys().cloned().collect());
+    let rewards = namings.rewards(&confidences).into_iter();
+    let rewards = rewards.map(|reward| (reward.place, (100.0 * reward.amount).round()));
+    rewards.filter(|&(_, amount)| amount != 0.0).collect()
+}
 
-    let rewards = namings.rewards(&HashMap::from([(question, 0.5)]));
-    let mut found =
-        Vec::from_iter(rewards.iter().map(|own| (own.place, (100.0 * own.amount).round())));
-    found.retain(|&(_, amount)| amount != 0.0);
+#[test]
+fn an_object_is_rewarded_where_it_is_first_named_and_by_whether_it_is_there() {
+    let text = "A dog, a cat, a lamp, a puppy, a cat and a ca.";
+    let found = rewards(Some(&["dog"]), text, Some((45, b't')), &[("a lamp", 0.5)]);
     // The last is for the seven tokens of ", a cat", which come twice.
-    assert_eq!(found, [(2, 30.0), (9, -100.0), (33, -20.0), (16, -25.0), (45, -20.0), (35, -2.0)]);
+    assert_eq!(found, [(2, 50.0), (9, -100.0), (33, -20.0), (16, -25.0), (45, -20.0), (35, -2.0)]);
+}
+
+#[test]
+fn the_exact_name_in_the_right_number_earns_most() {
+    let earned = |labelled: &[&str], word| -> f32 {
+        rewards(Some(labelled), word, None, &[]).iter().map(|(_, amount)| amount).sum()
+    };
+    let of_several =
+        ["people", "man", "individuals", "person"].map(|word| earned(&["person"; 2], word));
+    assert_eq!(of_several, [50.0, 0.0, -25.0, -60.0]);
+    let of_one = ["man", "person", "people", "individual"].map(|word| earned(&["person"], word));
+    assert_eq!(of_one, [50.0, 25.0, 0.0, -25.0]);
+
+    let judged = |several| {
+        rewards(None, "person", None, &[("a person", 1.0), ("more than one person", several)])
+    };
+    assert_eq!([judged(0.0), judged(1.0)], [[(0, 25.0)], [(0, -60.0)]]);
 }

@@ -2,6 +2,7 @@
 
 mod coco;
 mod mask;
+mod nouns;
 mod objects;
 mod yolo;
 
@@ -14,7 +15,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use mask::{Mask, Segmentation};
-pub use objects::{Objects, plural};
+pub use nouns::{is_plural, is_vague, plural, shows_number};
+pub use objects::Objects;
 
 /// Enough for a user to see whether their names were read rightly.
 const CLASSES_SHOWN: usize = 5;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use super::plural;
 use crate::files::read_lines;
 
 #[derive(Default)]
@@ -76,28 +77,5 @@ impl Objects {
     /// `name` is in lower case, and singular or plural.
     pub fn find(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
-    }
-}
-
-pub fn plural(name: &str) -> String {
-    let irregular = [
-        ("man", "men"),
-        ("child", "children"),
-        ("knife", "knives"),
-        ("lf", "lves"),
-        ("mouse", "mice"),
-        ("goose", "geese"),
-        ("tomato", "tomatoes"),
-        ("potato", "potatoes"),
-        ("scarf", "scarves"),
-        ("y", "ies"),
-    ];
-    let is_regular = ["ay", "ey", "oy", "uy", "human", "doberman", "ottoman"]
-        .iter()
-        .any(|end| name.ends_with(end));
-    match irregular.iter().find_map(|(one, many)| Some([name.strip_suffix(one)?, many].concat())) {
-        Some(plural) if !is_regular => plural,
-        _ if ["s", "x", "ch", "sh"].iter().any(|end| name.ends_with(end)) => format!("{name}es"),
-        _ => format!("{name}s"),
     }
 }

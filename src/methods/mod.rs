@@ -7,7 +7,6 @@ mod vcd;
 mod vista;
 pub mod vti;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -31,13 +30,12 @@ pub enum Spec {
     Opera(opera::Opera),
 }
 
-/// What the methods need to know of the loaded model, and the method of each preset that has one.
+/// What the methods need to know of the loaded model.
 pub struct Methods {
     pub layers: usize,
     /// Whether some of the layers keep a state, in place of attending.
     pub is_recurrent: bool,
     pub vti: Option<Arc<vti::Directions>>,
-    pub presets: BTreeMap<String, Spec>,
 }
 
 /// A request with at least one picture.
@@ -55,11 +53,8 @@ impl Subject<'_> {
 }
 
 impl Spec {
-    /// `None` if it asks for no method.
-    pub fn parse(mut value: Value) -> Result<Option<Self>> {
-        if matches!(value, Value::Null | Value::Bool(false)) {
-            return Ok(None);
-        }
+    /// The field is neither `null` nor `false`.
+    pub fn parse(mut value: Value) -> Result<Self> {
         let mut named = value.as_object_mut().into_iter().flat_map(|object| object.values_mut());
         match (named.next(), named.next()) {
             (Some(Value::Object(settings)), None) => settings.retain(|_, value| !value.is_null()),
@@ -67,7 +62,7 @@ impl Spec {
                 r#"it must be like {{"vcd": {{}}}}, with one of vcd, pai, vista, vti and opera"#
             ),
         }
-        Ok(Some(serde_path_to_error::deserialize(value)?))
+        Ok(serde_path_to_error::deserialize(value)?)
     }
 
     /// The default number of beams, for a method that always searches by beams.

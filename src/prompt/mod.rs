@@ -42,11 +42,11 @@ impl Message {
         }
     }
 
-    /// A user's question about an image file, each page of which is a picture.
-    pub fn about_file(file: Vec<u8>, detail: Detail, question: &str) -> Result<Self, PictureError> {
+    /// A user's question about an image file, each page of which is a picture at `detail` auto.
+    pub fn about_file(file: Vec<u8>, question: &str) -> Result<Self, PictureError> {
         let mut content = Vec::new();
         for page in ImageFile::pages(file, ImageFile::MOST_PIXELS)? {
-            content.push(Content::Image(Picture::Encoded(page?), detail));
+            content.push(Content::Image(Picture::Encoded(page?), Detail::Auto));
         }
         content.push(Content::Text(question.into()));
         Ok(Self { role: Role::User, content })
@@ -88,15 +88,12 @@ pub enum Picture {
 }
 
 /// How finely a picture is read, by a model that has a choice.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Detail {
-    /// One tile, or 512 x 512 pixels
     Low,
-    /// As many tiles as the model's own processor makes
     #[serde(alias = "original")]
     High,
-    /// Tiles at about the picture's own size
     #[default]
     Auto,
 }

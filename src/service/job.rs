@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use super::asker::Asker;
 use super::checker::Checker;
-use super::{Answer, Catalog, Service};
+use super::{Answer, Catalog, Limit, OutOfRange, Service};
 use crate::engine::{
     Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
 };
 use crate::methods::{Spec, Subject};
-use crate::prompt::{Arrangement, Message, Prompt, PromptError, RawPrompt, ThoughtEnd};
+use crate::prompt::{
+    Arrangement, Content, Detail, Message, Prompt, PromptError, RawPrompt, Role, ThoughtEnd,
+};
 use crate::steering::Shift;
 use crate::verify::{Action, Verify};
 
@@ -24,6 +26,7 @@ pub struct Conversation {
     thought_end: Option<ThoughtEnd>,
 }
 
+/// Preferences once they are settled, with what only a request can have.
 pub struct Options {
     /// Text that the answer is to go on from.
     pub answer_start: Option<String>,
@@ -36,22 +39,13 @@ pub struct Options {
     pub beams: Option<Beams>,
     pub sampling: Sampling,
     pub grammar: Option<Grammar>,
+    /// With none, an answer may fill the context, but ends if it only repeats itself.
+    pub limit: Option<Limit>,
+    pub detail: Detail,
+    pub system_prompt: Option<String>,
 }
 
 impl Options {
-    /// One unsteered answer.
-    pub const GREEDY: Self = Self {
-        answer_start: None,
-        shift: None,
-        method: None,
-        verify: None,
-        cache_salt: None,
-        choices: 1,
-        beams: None,
-        sampling: Sampling::GREEDY,
-        grammar: None,
-    };
-
     /// Whether each token is sent as it is made.
     pub fn is_paced(&self) -> bool {
         self.beams.is_none() && !self.rewrites()
@@ -59,6 +53,21 @@ impl Options {
 
     fn rewrites(&self) -> bool {
         self.verify.as_ref().is_some_and(|verify| verify.action == Action::Rewrite)
+    }
+
+    /// Fills in what the messages leave open.
+    fn complete(&self, messages: &mut Vec<Message>) {
+        for content in messages.iter_mut().flat_map(|message| &mut message.content) {
+            if let Content::Image(_, detail @ Detail::Auto) = content {
+                *detail = self.detail;
+            }
+        }
+        if let Some(text) = &self.system_prompt
+            && messages.iter().all(|message| message.role != Role::System)
+        {
+            let content = vec![Content::Text(text.clone())];
+            messages.insert(0, Message { role: Role::System, content });
+        }
     }
 
     fn check_combination(&self) -> Result<(), Refusal> {
@@ -94,8 +103,14 @@ pub enum Refusal {
     Option { name: &'static str, reason: String },
 }
 
+impl From<OutOfRange> for Refusal {
+    fn from(OutOfRange { name, rule }: OutOfRange) -> Self {
+        Self::of(name, rule)
+    }
+}
+
 impl Refusal {
-    fn of(name: &'static str, reason: impl ToString) -> Self {
+    pub(super) fn of(name: &'static str, reason: impl ToString) -> Self {
         Self::Option { name, reason: reason.to_string() }
     }
 }
@@ -112,7 +127,12 @@ pub struct Job {
 }
 
 impl Service {
-    pub fn read(&self, messages: Vec<Message>) -> Result<Conversation, PromptError> {
+    pub fn read(
+        &self,
+        mut messages: Vec<Message>,
+        options: &Options,
+    ) -> Result<Conversation, PromptError> {
+        options.complete(&mut messages);
         let (prompt, pictures) = self.prompter.with_pictures(&messages, "")?;
         let thought_end = ThoughtEnd::after(&prompt, &self.prompter.vocabulary);
         Ok(Conversation { messages, prompt: Arc::new(prompt), pictures, thought_end })
@@ -221,22 +241,41 @@ impl Job {
         most.min(choices * stopping.max_tokens) * (size_of::<Event>() + logprobs)
     }
 
+    /// The answer ends with its turn, or at its limit, which falls to what there is room for.
+    pub fn stopping(&self) -> Stopping {
+        Stopping {
+            tokens: self.service.prompter.vocabulary.turn_ends.iter().copied().collect(),
+            ends_loops: self.options.limit.is_none(),
+            ..Stopping::after(self.limit().unwrap_or(usize::MAX).min(self.room()).max(1))
+        }
+    }
+
+    fn limit(&self) -> Option<usize> {
+        if let Some(Limit::Tokens(count)) = self.options.limit { Some(count) } else { None }
+    }
+
+    /// For a measurement, whose limit must not fall.
+    pub fn check_room(&self) -> anyhow::Result<()> {
+        let room = self.room();
+        anyhow::ensure!(
+            self.limit().unwrap_or(1) <= room,
+            "there is room for only {room} tokens. Lower --max-tokens, or raise --kv-cache-size"
+        );
+        Ok(())
+    }
+
     /// `stopping` must keep within [`Job::room`].
     pub fn start(self, stopping: Stopping, ticket: Ticket) -> Answer {
         let request = self.request(stopping, ticket);
+        tracing::debug!("answering with {request}");
         let action = self.options.verify.map(|verify| verify.action);
         Answer::new(&self.service, request, action.zip(self.checker))
     }
 
-    /// For a front end with no client: the answer ends with its turn, or after `max_tokens`.
-    pub fn start_up_to(self, max_tokens: usize) -> anyhow::Result<Answer> {
-        let room = self.room();
-        anyhow::ensure!(
-            max_tokens <= room,
-            "there is room for only {room} tokens. Lower --max-tokens, or raise --kv-cache-size"
-        );
-        let tokens = self.service.prompter.vocabulary.turn_ends.iter().copied().collect();
-        Ok(self.start(Stopping { tokens, ..Stopping::after(max_tokens) }, Arc::new(())))
+    /// For a front end with no client.
+    pub fn start_alone(self) -> Answer {
+        let stopping = self.stopping();
+        self.start(stopping, Arc::new(()))
     }
 
     fn request(&self, stopping: Stopping, ticket: Ticket) -> Request {

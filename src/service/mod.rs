@@ -4,28 +4,28 @@
 mod answer;
 mod asker;
 mod calls;
+mod catalog;
 mod checker;
-mod defaults;
 mod job;
 mod marker;
+mod preferences;
 mod rewriter;
+mod sampling;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
 use crate::engine::{Engine, Grammars, Load};
 use crate::executor::SharedImageCache;
-use crate::methods::Methods;
 use crate::prompt::Prompter;
-use crate::steering::Library;
-use crate::verify::Checks;
 pub use answer::{Answer, Failure, Said, Update};
 pub use asker::CheckWork;
 pub use calls::CallPart;
-pub use defaults::{Defaults, OutOfRange, SamplingSettings, within};
-pub use job::{Conversation, Options, Refusal};
+pub use catalog::{Catalog, Form, Sources};
+pub use job::{Conversation, Job, Options, Refusal};
+pub use preferences::{Limit, Preferences, Steering, Switch};
+pub use sampling::{OutOfRange, SamplingSettings, count_or_all, within};
 
 /// What comes with a loaded model.
 pub struct Service {
@@ -33,24 +33,6 @@ pub struct Service {
     pub grammars: Grammars,
     catalog: watch::Sender<Arc<Catalog>>,
     engine: Engine,
-}
-
-/// What a request can choose from.
-pub struct Catalog {
-    pub library: Library,
-    pub methods: Methods,
-    pub checks: Checks,
-    /// The server's defaults for requests. Only requests over HTTP get them.
-    pub defaults: Defaults,
-    pub preset_defaults: BTreeMap<String, Defaults>,
-}
-
-impl Catalog {
-    /// `alias` may name a preset.
-    pub fn defaults_for(&self, alias: Option<&str>) -> Defaults {
-        let preset = alias.and_then(|name| self.preset_defaults.get(name));
-        preset.unwrap_or(&self.defaults).over(&self.defaults)
-    }
 }
 
 impl Service {

@@ -1,9 +1,8 @@
-//! The direction files and presets that a server has loaded, by name.
+//! The direction files that a server has loaded, by name.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::directions::FINGERPRINT;
 use super::{Directions, Layers, Settings, Shift};
@@ -31,8 +30,6 @@ pub fn open(path: &Path) -> Result<Directions> {
 pub struct Library {
     /// Each at its stored strengths. The first is the default.
     files: Vec<Shift>,
-    /// `None` for one that shifts nothing.
-    presets: BTreeMap<String, Option<Shift>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -105,7 +102,7 @@ impl Library {
         if directions.shape != model.shape {
             bail!("{file} is for {}, and the model has {}", directions.shape, model.shape);
         }
-        if self.aliases().any(|taken| taken == name) {
+        if name == Self::OFF || self.names().any(|taken| taken == name) {
             bail!("{file} needs another name, because `{name}` is taken");
         }
         if !made_with(&directions, model) {
@@ -119,26 +116,7 @@ impl Library {
         self.files.push(Shift::stored(name.into(), directions));
     }
 
-    pub fn add_preset(&mut self, name: &str, settings: Option<&Settings>) -> Result<()> {
-        ensure!(
-            self.aliases().all(|taken| taken != name),
-            "the preset `{name}` needs another name, because that is taken"
-        );
-        let shift = self.shift_if_any(settings);
-        let shift = shift.with_context(|| format!("cannot use the preset `{name}`"))?;
-        self.presets.insert(name.into(), shift);
-        Ok(())
-    }
-
-    /// What may follow the colon of the model's name.
-    pub fn aliases(&self) -> impl Iterator<Item = &str> {
-        [Self::OFF]
-            .into_iter()
-            .chain(self.file_names())
-            .chain(self.presets.keys().map(String::as_str))
-    }
-
-    fn file_names(&self) -> impl Iterator<Item = &str> {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files.iter().map(|file| file.name.as_str())
     }
 
@@ -152,45 +130,24 @@ impl Library {
         self.files.iter().find(|file| is_wanted(&file.directions)).map(|file| &*file.name)
     }
 
-    /// Whether a request for this alias is unshifted, unless its `pti` says otherwise.
-    pub fn is_off(&self, alias: &str) -> bool {
-        alias == Self::OFF || self.presets.get(alias).is_some_and(Option::is_none)
-    }
-
-    /// For a preset or an arm. One that sets nothing needs no directions, like a request with no `pti`.
-    pub fn shift_if_any(
-        &self,
-        settings: Option<&Settings>,
-    ) -> Result<Option<Shift>, SteeringError> {
-        match settings {
-            None => Ok(None),
-            Some(settings) if *settings == Settings::default() => Ok(self.default_shift()),
-            Some(settings) => self.shift(None, settings).map(Some),
-        }
-    }
-
-    /// Applies `settings` over the file that they name, or else over what `alias` stands for.
-    pub fn shift(&self, alias: Option<&str>, settings: &Settings) -> Result<Shift, SteeringError> {
+    /// Applies `settings` to the file that they name, or else to the default one.
+    pub fn shift(&self, settings: &Settings) -> Result<Shift, SteeringError> {
         let default = self.files.first().ok_or(SteeringError::NoDirections)?;
-        let file = |name: &str| self.files.iter().find(|file| file.name == name);
-        let base = match &settings.directions {
-            Some(name) => file(name).ok_or_else(|| {
-                let known = self.file_names().collect::<Vec<_>>().join(", ");
+        let file = match &settings.directions {
+            Some(name) => self.files.iter().find(|file| file.name == *name).ok_or_else(|| {
+                let known = self.names().collect::<Vec<_>>().join(", ");
                 SteeringError::UnknownName { name: name.clone(), known }
             })?,
-            None => alias
-                .and_then(|name| self.presets.get(name).and_then(Option::as_ref).or(file(name)))
-                .unwrap_or(default),
+            None => default,
         };
-        let mut shift = base.at(settings.over(base.strengths));
+        let mut shift = file.at(settings.strengths(file.strengths));
         if let Some(Layers(first, last)) = settings.layers {
-            // Not the base's own, since a preset's may be zero in these layers.
-            let whole = &file(&base.name).expect("a preset has a file's name").directions;
-            if first > last || last >= whole.shape.layers {
-                return Err(SteeringError::Layers { last: whole.shape.layers - 1 });
+            let count = file.directions.shape.layers;
+            if first > last || last >= count {
+                return Err(SteeringError::Layers { last: count - 1 });
             }
             shift.layers = settings.layers;
-            shift.directions = whole.only_layers(&(first..=last)).into();
+            shift.directions = file.directions.only_layers(&(first..=last)).into();
         }
         Ok(shift)
     }

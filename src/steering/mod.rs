@@ -8,7 +8,6 @@ mod library;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::kernels::{BlockId, CacheShape, KvCache, Nudge, Part, slot};
 use crate::prompt::Prompt;
@@ -72,16 +71,30 @@ impl TryFrom<f64> for Strength {
 }
 
 impl Settings {
-    /// For a preset or an arm, which may have `"pti": false` in place of these keys.
-    pub fn unless_off(self, pti: Option<Value>) -> anyhow::Result<Option<Self>> {
-        match pti {
-            None => Ok(Some(self)),
-            Some(Value::Bool(false)) if self == Self::default() => Ok(None),
-            Some(_) => anyhow::bail!("`pti` can only be false, and then goes with no strengths"),
+    pub fn with_directions(name: &str) -> Self {
+        Self { directions: Some(name.into()), ..Self::default() }
+    }
+
+    /// Strengths and layers suit only their own directions, so settings that name some take
+    /// nothing from `base`.
+    pub fn over(self, base: Self) -> Self {
+        if self.directions.is_some() {
+            return self;
+        }
+        Self {
+            directions: base.directions,
+            layers: self.layers.or(base.layers),
+            key: base.key,
+            value: base.value,
+            image_key: self.image_key.or(self.key).or(base.image_key),
+            image_value: self.image_value.or(self.value).or(base.image_value),
+            text_key: self.text_key.or(self.key).or(base.text_key),
+            text_value: self.text_value.or(self.value).or(base.text_value),
         }
     }
 
-    pub fn over(&self, base: Strengths) -> Strengths {
+    /// Those that it leaves out are as in `base`.
+    pub fn strengths(&self, base: Strengths) -> Strengths {
         let pick = |own: Option<Strength>, both, base| own.or(both).map_or(base, |set| set.0);
         Strengths {
             image_key: pick(self.image_key, self.key, base.image_key),
@@ -101,7 +114,7 @@ impl std::str::FromStr for Strengths {
         let settings = Settings::deserialize(object)?;
         anyhow::ensure!(settings.directions.is_none(), "`directions` is not a strength");
         anyhow::ensure!(settings.layers.is_none(), "`layers` is not a strength");
-        Ok(settings.over(Self::default()))
+        Ok(settings.strengths(Self::default()))
     }
 }
 

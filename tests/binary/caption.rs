@@ -51,8 +51,8 @@ fn a_folder_gets_the_servers_answers_and_a_bad_file_stops_nothing() {
         assert_has(rows[3]["error"].as_str().unwrap(), "No such file");
 
         let question =
-            user(json!([image_part(&picture("wide"), "low"), {"type": "text", "text": "Well?"}]));
-        let fields = json!({"temperature": 0, "max_tokens": 200, "verify": {"action": action, "threshold": 1}});
+            user(json!([image_part(&picture("wide"), "auto"), {"type": "text", "text": "Well?"}]));
+        let fields = json!({"max_tokens": 200, "verify": {"action": action, "threshold": 1}});
         let served = server.chat(&with(&question, fields));
         assert_eq!(rows[1]["caption"], text_of(&served));
         let key = if action == "mark" { "objects" } else { "removed" };
@@ -73,6 +73,27 @@ fn a_folder_gets_the_servers_answers_and_a_bad_file_stops_nothing() {
     assert_eq!(rows(&desk, "out.jsonl").len(), 4);
     assert_has(&desk.run("caption photos --out out.xlsx", 1), "must end in .csv or .jsonl");
     assert_has(&desk.run("caption tiny", 1), "there are no photos");
+}
+
+#[test]
+fn the_shift_is_set_as_in_a_request() {
+    let desk = desk();
+    let server = Server::tiny("");
+    let question =
+        user(json!([image_part(&picture("wide"), "auto"), {"type": "text", "text": "Well?"}]));
+    let command = format!("caption photos/b.PNG {MODEL} --prompt Well? --max-tokens 30");
+    let [off, strong] = [json!(false), json!({"value": 3})].map(|pti| {
+        desk.run(&format!("{command} --pti {pti} --out out.jsonl"), 0);
+        let served = server.chat(&with(&question, json!({"max_tokens": 30, "pti": pti})));
+        assert_eq!(rows(&desk, "out.jsonl")[0]["caption"], text_of(&served));
+        text_of(&served).to_owned()
+    });
+    assert_ne!(off, strong);
+    assert_has(&desk.run(&format!("{command} --pti off"), 2), "true, false or an object");
+    assert_has(
+        &desk.run(&format!(r#"{command} --pti {{"directions":"x"}}"#), 1),
+        "no directions named `x`",
+    );
 }
 
 #[test]

@@ -363,6 +363,9 @@ fn a_version_1_run_opens_whole() {
         &desk.run(&format!("eval {CHAIR} {MODEL} --samples 1 --out run"), 0),
         "3 answers are saved, and 0 remain",
     );
+    // Where a flag is left out, the run's own setting holds, and not today's default.
+    let bare = "eval chair --instances instances.json --model tiny --directions first.safetensors";
+    assert_has(&desk.run(&format!("{bare} --samples 1 --out run"), 0), "and 0 remain");
     let arms = r#"--arm pai={"decoding":{"pai":{}}} --arm late={"value":3,"layers":[1,1]}"#;
     let printed = desk.run(&format!("eval {CHAIR} {MODEL} {arms} --samples 1 --out run"), 0);
     assert_has(&printed, "`pai` is not shifted");

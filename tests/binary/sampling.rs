@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::harness::{CASES, Server, cache_of, streamed_text, text_of, tokens_of, with};
+use crate::harness::{
+    CASES, Server, assert_refused, bytes_of, cache_of, streamed_text, text_of, tokens_of, user,
+    with,
+};
 
 /// The tiny tokenizer's ids.
 const END_OF_TURN: u32 = 296;
@@ -58,6 +61,80 @@ fn each_penalty_cuts_repeats() {
     for penalty in ["presence_penalty", "frequency_penalty", "repetition_penalty"] {
         assert!(distinct(json!({penalty: 2})) > distinct(json!({})), "{penalty}");
     }
+}
+
+#[test]
+fn no_run_of_the_given_size_comes_twice() {
+    let server = Server::tiny("");
+    // Two favoured tokens have four pairs, and eight triples.
+    let bias = json!({LETTER_A.to_string(): 90, (LETTER_A + 1).to_string(): 60});
+    let request =
+        with(&CASES["text alone"].request(), json!({"logit_bias": bias, "max_tokens": 5}));
+    for (size, expected) in [(0, "aaaaa"), (3, "aaaba"), (4, "aaaab")] {
+        let response = server.chat(&with(&request, json!({"no_repeat_ngram_size": size})));
+        assert_eq!(text_of(&response), expected);
+    }
+    let constrained =
+        json!({"no_repeat_ngram_size": 2, "ignore_eos": null, "guided_choice": ["zzzz"]});
+    assert_eq!(text_of(&server.chat(&with(&request, constrained))), "zzzz");
+}
+
+#[test]
+fn repeat_penalty_looks_only_so_far_back() {
+    let server = Server::tiny("");
+    let request = with(&CASES["text alone"].request(), json!({"max_tokens": 200}));
+    let bytes = |fields| bytes_of(&server.chat(&with(&request, fields)));
+    let within = |window| bytes(json!({"repeat_penalty": 3, "repeat_last_n": window}));
+    assert_eq!(within(-1), bytes(json!({"repetition_penalty": 3})));
+    assert_eq!(within(0), bytes(json!({})));
+    assert_eq!(within(64), bytes(json!({"repeat_penalty": 3})));
+    assert!(within(64) != within(-1) && within(64) != within(0));
+}
+
+#[test]
+fn a_field_of_another_server_works_or_is_refused_unless_it_asks_for_nothing() {
+    let server = Server::tiny("");
+    let ask =
+        |name: &str, value: &Value| server.ask(&with(&user(json!("Hi")), json!({name: value})));
+    for (name, idle, effective) in [
+        ("logprob_token_ids", json!([]), json!([5])),
+        ("return_token_ids", json!(false), json!(true)),
+        ("repetition_detection", json!(null), json!({"max_pattern_size": 4})),
+        ("documents", json!([]), json!([{"text": "a"}])),
+        ("priority", json!(0), json!(-1)),
+        ("typical_p", json!(1.0), json!(0.5)),
+        ("dry_multiplier", json!(0.0), json!(0.8)),
+        ("mirostat", json!(0), json!(2)),
+        ("grammar", json!(""), json!("root ::= x")),
+        ("n_probs", json!(0), json!(3)),
+        ("repeat_penalty", json!(1), json!(-1)),
+        ("repeat_last_n", json!(-1), json!(-2)),
+    ] {
+        assert_eq!(ask(name, &idle).0, 200, "{name}");
+        assert_refused(ask(name, &effective), 400, name);
+    }
+    let limited = json!({"max_tokens": null, "n_predict": 3, "ignore_eos": true});
+    assert_eq!(server.chat(&with(&user(json!("Hi")), limited))["usage"]["completion_tokens"], 3);
+}
+
+#[test]
+fn a_loop_is_ended_unless_the_request_says_how_long_it_may_go_on() {
+    let server = Server::tiny("");
+    let request = with(
+        &user(json!("Hi")),
+        json!({"logit_bias": {LETTER_A.to_string(): 100}, "max_tokens": null}),
+    );
+    let length = |fields| {
+        let response = server.chat(&with(&request, fields));
+        assert_eq!(reason(&response), "length");
+        text_of(&response).len()
+    };
+    for fields in [json!({}), json!({"num_beams": 2}), json!({"guided_regex": "a+"})] {
+        assert!((200..250).contains(&length(fields)));
+    }
+    assert_eq!(length(json!({"min_tokens": 300})), 300);
+    assert_eq!(length(json!({"max_tokens": 400})), 400);
+    assert!(length(json!({"max_tokens": -1})) > 900);
 }
 
 #[test]

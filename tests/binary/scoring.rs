@@ -129,6 +129,25 @@ fn chair() {
     assert_has(&desk.read("run/report.html"), "Lower is better.");
 }
 
+#[test]
+fn several_called_one_and_vague_words() {
+    let desk = Desk::new();
+    desk.label(&vec![vec!["person", "person", "dog", "cup", "cup"]; 5]);
+    desk.captions(
+        "a",
+        [
+            "A person walks a dog. People watch.",
+            "A man and a woman with cups.",
+            "Two Men, and an animal by a cup.",
+            "A man holds the man's dog.",
+            "Several individuals.",
+        ],
+    );
+    // People are brought in as one in 2 of 4 captions that name them, and cups in 1 of 2.
+    let report = desk.eval("chair --instances instances.json --answers a");
+    assert_scores(&report, 0, &[("Undercount", 50.0), ("Vague", 40.0)]);
+}
+
 /// Each photo has a person, a dog and a cup. Unsteered, two in three get a cat before the cup.
 fn verdict(
     steered: impl Fn(usize) -> String,

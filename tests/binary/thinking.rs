@@ -71,6 +71,25 @@ fn a_template_that_always_thinks_can_be_told_not_to() {
 }
 
 #[test]
+fn a_thought_keeps_to_its_budget_and_may_be_left_out() {
+    let server = serve("qwen3.5", "");
+    let fields = json!({
+        "reasoning_effort": "low", "logit_bias": {token_id(&server, "a"): 100}, "max_tokens": 12,
+    });
+    let request = with(&user(json!("Hi")), fields);
+    // The closing tag and the blank line take two tokens.
+    for (budget, thought, text) in [(-1, 12, 0), (0, 0, 10), (4, 4, 6)] {
+        let response = server.chat(&with(&request, json!({"thinking_token_budget": budget})));
+        assert_eq!(thought_of(&response["choices"][0]), "a".repeat(thought));
+        assert_eq!(text_of(&response), "a".repeat(text));
+    }
+    let hidden = with(&request, json!({"thinking_token_budget": 4, "include_reasoning": false}));
+    let response = server.chat(&hidden);
+    assert_eq!((thought_of(&response["choices"][0]), text_of(&response)), ("", "aaaaaa"));
+    assert!(!json!(server.stream(&hidden)).to_string().contains("reasoning_content"));
+}
+
+#[test]
 fn formats_calls_and_stop_strings_apply_after_the_thought() {
     let server = serve("qwen3.5", "");
     let request = with(&with(&user(json!("Hi")), thinking(&server)), json!({"n": 6}));

@@ -343,10 +343,11 @@ fn presets_files_and_the_alias_set_the_check() {
     let own = log_odds(&server, &request["messages"][0]["content"][0], "a widget");
     let confidence = objects(&strict)[0]["confidence"].as_f64().unwrap();
     assert!((confidence - logistic(2.0 * own - 1.0)).abs() < tolerance(1e-4));
-    assert_eq!(
-        names(&choice(json!({"model": "tiny:strict", "verify": "mark"}))),
-        json!(["Widgets", "pallet jack"])
-    );
+    for action in [json!("mark"), json!(true)] {
+        assert_eq!(choice(json!({"model": "tiny:strict", "verify": action})), strict);
+    }
+    let rewritten = with(&rambling(99.0), json!({"model": "tiny:strict", "verify": "rewrite"}));
+    assert_eq!(server.chat(&rewritten)["choices"][0]["verification"]["removed"], json!(["dog"]));
     for unchecked in
         [json!({}), json!({"verify": null}), json!({"model": "tiny:strict", "verify": false})]
     {

@@ -82,7 +82,7 @@ export const state = {
     photo: null,
     question: "Describe this image in detail.",
     detail: "low",
-    tokens: 160,
+    tokens: 300,
     verify: "mark",
     alias: "",
     moved: {},

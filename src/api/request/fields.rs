@@ -7,13 +7,17 @@ use serde_json::{Map, Value};
 
 use super::unsupported;
 use crate::api::error::{ApiError, parse};
-use crate::engine::{Beams, Sampling, Stopping};
+use crate::engine::{Sampling, Stopping};
 use crate::kernels::Bias;
 use crate::methods::{Methods, Spec};
-use crate::prompt::{ENABLE_THINKING, Vocabulary};
-use crate::service::{Defaults, SamplingSettings, within};
-use crate::steering::{Library, Settings, Shift};
-use crate::verify::{Checks, Verify};
+use crate::prompt::{ENABLE_THINKING, Prompter, Vocabulary};
+use crate::service::{
+    Job, Limit, Preferences, SamplingSettings, Steering, Switch, count_or_all, within,
+};
+use crate::verify;
+
+/// How far back llama.cpp's `repeat_penalty` looks, unless `repeat_last_n` says.
+const USUAL_REPEAT_WINDOW: i64 = 64;
 
 const MOST_STOPS: usize = 4;
 const LONGEST_STOP: usize = 1024;
@@ -41,12 +45,18 @@ pub struct Fields {
     add_generation_prompt: Option<bool>,
     chat_template_kwargs: Option<Map<String, Value>>,
     reasoning_effort: Option<String>,
-    n: Option<usize>,
+    pub include_reasoning: Option<bool>,
+    /// vLLM's name, and then llama.cpp's two.
+    thinking_token_budget: Option<i64>,
+    thinking_budget_tokens: Option<i64>,
+    reasoning_budget_tokens: Option<i64>,
+    pub n: Option<usize>,
     num_beams: Option<usize>,
     length_penalty: Option<f32>,
 
     #[serde(skip)]
     settings: SamplingSettings,
+    repeat_penalty: Option<f32>,
     logit_bias: Option<BTreeMap<String, Option<f32>>>,
     seed: Option<i64>,
     logprobs: Option<bool>,
@@ -68,14 +78,6 @@ enum Stop {
     Several(Vec<String>),
 }
 
-/// A limit on an answer's tokens.
-#[derive(Clone, Copy)]
-enum Limit {
-    Tokens(usize),
-    /// Asked for with -1. It lifts the operator's default too.
-    None,
-}
-
 impl Fields {
     /// `limit_name` is the API's own name for `max_tokens`, and wins if both are given.
     pub fn read(
@@ -84,10 +86,10 @@ impl Fields {
     ) -> Result<Self, ApiError> {
         unsupported::refuse(&fields)?;
         let mut limit = None;
-        for name in ["max_tokens", limit_name] {
+        for name in ["n_predict", "max_tokens", limit_name] {
             match super::take(&mut fields, name) {
                 Value::Null => {}
-                given if given == -1 => limit = Some((name, Limit::None)),
+                given if given == -1 => limit = Some((name, Limit::Lifted)),
                 given => limit = Some((name, Limit::Tokens(parse(given, name)?))),
             }
         }
@@ -142,92 +144,55 @@ impl Fields {
         variables
     }
 
-    pub fn choices(&self) -> Result<usize, ApiError> {
-        Ok(within("n", self.n.unwrap_or(1), 1..=128)?)
-    }
-
-    /// `alias` may name a preset, which the field overrides.
-    pub fn method(&self, alias: Option<&str>, methods: &Methods) -> Result<Option<Spec>, ApiError> {
-        if self.decoding.is_null() {
-            return Ok(alias.and_then(|name| methods.presets.get(name)).cloned());
+    pub fn preferences(&self, methods: &Methods) -> Result<Preferences, ApiError> {
+        let invalid = |param| move |cause| ApiError::invalid(param, format!("{cause:#}"));
+        let method =
+            Switch::read(self.decoding.clone(), Spec::parse).map_err(invalid("decoding"))?;
+        if let Some(Switch::On(spec)) = &method {
+            methods.check(spec).map_err(invalid("decoding"))?;
         }
-        let invalid = |error| ApiError::invalid("decoding", error);
-        let spec = Spec::parse(self.decoding.clone()).map_err(invalid)?;
-        spec.iter().try_for_each(|spec| methods.check(spec)).map_err(invalid)?;
-        Ok(spec)
+        let verify = Switch::read(self.verify.clone(), verify::Settings::parse);
+        Ok(Preferences {
+            steering: self.steering()?,
+            method,
+            verify: verify.map_err(invalid("verify"))?,
+            sampling: self.sampling_settings()?,
+            seed: self.seed.map(i64::cast_unsigned),
+            choices: self.n,
+            beams: self.num_beams,
+            length_penalty: self.length_penalty,
+            limit: self.limit.map(|(_, limit)| limit),
+            ..Preferences::default()
+        })
     }
 
-    /// `alias` may name a preset, which the field overrides.
-    pub fn verify(&self, alias: Option<&str>, checks: &Checks) -> Result<Option<Verify>, ApiError> {
-        let preset = alias.and_then(|name| checks.presets.get(name));
-        let verify = match (self.verify.clone(), preset) {
-            (Value::Null, _) => Ok(preset.cloned()),
-            (given, Some(preset)) => preset.overridden_by(given),
-            (given, None) => Verify::parse(given),
+    fn steering(&self) -> Result<Option<Steering>, ApiError> {
+        Ok(match &self.pti {
+            Value::Null => None,
+            // Parsed here, so that an error's `param` has the key at fault.
+            Value::Object(_) => Some(Steering::Loaded(parse(self.pti.clone(), "pti")?)),
+            other => Some(
+                Steering::parse(other.clone()).map_err(|cause| ApiError::invalid("pti", cause))?,
+            ),
+        })
+    }
+
+    fn sampling_settings(&self) -> Result<SamplingSettings, ApiError> {
+        let (Some(penalty), None) = (self.repeat_penalty, self.settings.repetition_penalty) else {
+            return Ok(self.settings);
         };
-        verify.map_err(|error| ApiError::invalid("verify", format!("{error:#}")))
+        Ok(SamplingSettings {
+            repetition_penalty: Some(within(
+                "repeat_penalty",
+                penalty,
+                Sampling::REPETITION_PENALTIES,
+            )?),
+            repeat_last_n: self.settings.repeat_last_n.or(Some(USUAL_REPEAT_WINDOW)),
+            ..self.settings
+        })
     }
 
-    /// `usual` is the default number of beams, if the decoding method always searches by beams.
-    pub fn beams(&self, usual: Option<usize>) -> Result<Option<Beams>, ApiError> {
-        let count = within("num_beams", self.num_beams.or(usual).unwrap_or(1), 1..=16)?;
-        let length_penalty =
-            within("length_penalty", self.length_penalty.unwrap_or(1.0), -10.0..=10.0)?;
-        if count == 1 && usual.is_none() {
-            return match length_penalty {
-                1.0 => Ok(None),
-                _ => Err(ApiError::against_rule("length_penalty", "it needs `num_beams` above 1")),
-            };
-        }
-        let SamplingSettings { temperature, top_p, top_k, min_p, .. } = self.settings;
-        let asks_to_sample = [
-            ("temperature", temperature.is_some_and(|temperature| temperature != 0.0)),
-            ("top_p", top_p.is_some_and(|share| share != 1.0)),
-            ("top_k", top_k.is_some_and(|count| count > 0)),
-            ("min_p", min_p.is_some_and(|share| share != 0.0)),
-        ];
-        if let Some((param, _)) = asks_to_sample.into_iter().find(|&(_, asks)| asks) {
-            return Err(ApiError::against_rule(
-                param,
-                "beam search does not sample, so leave this out",
-            ));
-        }
-        if self.choices()? > count {
-            return Err(ApiError::against_rule("n", "it cannot be more than `num_beams`"));
-        }
-        Ok(Some(Beams { count, length_penalty }))
-    }
-
-    /// `alias` is what follows the colon of the model's name. The `pti` field overrides it.
-    pub fn shift(&self, alias: Option<&str>, library: &Library) -> Result<Option<Shift>, ApiError> {
-        let settings: Settings = match (&self.pti, alias) {
-            (Value::Bool(false), _) => return Ok(None),
-            (Value::Null, Some(alias)) if library.is_off(alias) => return Ok(None),
-            (Value::Null, _) if library.default_shift().is_none() => return Ok(None),
-            (Value::Null | Value::Bool(true), _) => Settings::default(),
-            (Value::Object(_), _) => parse(self.pti.clone(), "pti")?,
-            _ => return Err(ApiError::against_rule("pti", "it must be true, false or an object")),
-        };
-        library.shift(alias, &settings).map(Some).map_err(|error| ApiError::invalid("pti", error))
-    }
-
-    /// As `shift`, for an answer that must keep to a format. Fitted directions are learned on free
-    /// text, and harm the reading of forms, so they apply here only if they are asked for.
-    pub fn shift_within_format(
-        &self,
-        alias: Option<&str>,
-        library: &Library,
-    ) -> Result<Option<Shift>, ApiError> {
-        let is_asked_for = !self.pti.is_null() || alias.is_some();
-        let shift = self.shift(alias, library)?;
-        Ok(shift.filter(|shift| is_asked_for || !shift.directions.is_weighted))
-    }
-
-    pub fn sampling(
-        &self,
-        vocabulary: &Vocabulary,
-        defaults: &Defaults,
-    ) -> Result<Sampling, ApiError> {
+    pub fn logit_bias(&self, vocabulary: &Vocabulary) -> Result<Vec<Bias>, ApiError> {
         let mut biases = BTreeMap::<u32, f32>::new();
         for (token, bias) in self.logit_bias.iter().flatten() {
             let not_an_id =
@@ -237,6 +202,11 @@ impl Fields {
             *biases.entry(token).or_default() +=
                 within("logit_bias", bias.unwrap_or(0.0), -100.0..=100.0)?;
         }
+        Ok(biases.into_iter().map(|(token, added)| Bias { token, added }).collect())
+    }
+
+    /// How many alternatives to report, if log-probabilities are wanted at all.
+    pub fn top_logprobs(&self) -> Result<Option<usize>, ApiError> {
         let alternatives = within(
             "top_logprobs",
             self.top_logprobs.unwrap_or(0),
@@ -246,37 +216,28 @@ impl Fields {
         if alternatives > 0 && !logprobs {
             return Err(ApiError::against_rule("top_logprobs", "it needs `logprobs` to be true"));
         }
-        Ok(Sampling {
-            logit_bias: biases.into_iter().map(|(token, added)| Bias { token, added }).collect(),
-            seed: self.seed.map_or_else(rand::random, i64::cast_unsigned),
-            top_logprobs: logprobs.then_some(alternatives),
-            ..self.settings.over(defaults.sampling).sampling()?
-        })
+        Ok(logprobs.then_some(alternatives))
     }
 
-    /// `prompt_tokens` must be below `context_length`. `cache_room` is less than the rest of the
-    /// context only with beams or a decoding method.
-    pub fn stopping(
-        &self,
-        vocabulary: &Vocabulary,
-        prompt_tokens: usize,
-        context_length: usize,
-        cache_room: usize,
-        defaults: &Defaults,
-    ) -> Result<Stopping, ApiError> {
+    /// The job's own rule, with what the request adds. A default limit falls to what there is room
+    /// for, and the request's own is refused.
+    pub fn stopping(&self, job: &Job, prompter: &Prompter) -> Result<Stopping, ApiError> {
+        let Prompter { vocabulary, context_length, .. } = prompter;
+        let context_length = *context_length;
+        let prompt_tokens = job.given_tokens();
         let room = context_length - prompt_tokens;
-        let held_room = match (self.logprobs, self.stream) {
-            (Some(true), None | Some(false)) => {
-                MOST_LOGPROBS / (self.choices()? * (1 + self.top_logprobs.unwrap_or(0)))
-            }
+        // It is less than the rest of the context only with beams or a decoding method.
+        let cache_room = job.cache_room();
+        let held_room = match (job.options.sampling.top_logprobs, self.stream) {
+            (Some(top), None | Some(false)) => MOST_LOGPROBS / (job.options.choices * (1 + top)),
             _ => usize::MAX,
         };
-        let most = room.min(cache_room).min(held_room).max(1);
-        let usual = defaults.max_tokens.map(|own| own.get().max(self.min_tokens.unwrap_or(0)));
+        let usual = job.stopping();
+        let most = job.room().min(held_room).max(1);
         let (param, max_tokens) = match self.limit {
             Some((name, Limit::Tokens(count))) => (name, count),
-            Some((name, Limit::None)) => (name, most),
-            None => ("max_tokens", most.min(usual.unwrap_or(most))),
+            Some((name, Limit::Lifted)) => (name, most),
+            None => ("max_tokens", usual.max_tokens.max(self.min_tokens.unwrap_or(0)).min(most)),
         };
         if max_tokens > room {
             let cause = format!(
@@ -297,7 +258,8 @@ impl Fields {
             );
             return Err(ApiError::invalid(param, cause));
         }
-        let turn_ends = vocabulary.turn_ends.iter().filter(|_| self.ignore_eos != Some(true));
+        let ends_by_itself = self.ignore_eos != Some(true);
+        let turn_ends = usual.tokens.iter().filter(|_| ends_by_itself);
         let tokens = self.stop_token_ids.iter().flatten().chain(turn_ends).copied();
         let tokens = tokens.map(|token| known_token("stop_token_ids", token, vocabulary));
         let tokens: BTreeSet<u32> = tokens.collect::<Result<_, _>>()?;
@@ -312,7 +274,19 @@ impl Fields {
             min_tokens: within("min_tokens", self.min_tokens.unwrap_or(0), 0..=max_tokens)?,
             tokens,
             strings: self.stop_strings()?,
+            ends_loops: usual.ends_loops && ends_by_itself,
+            thought_tokens: self.thought_tokens()?,
         })
+    }
+
+    fn thought_tokens(&self) -> Result<Option<usize>, ApiError> {
+        let budgets = [
+            ("thinking_token_budget", self.thinking_token_budget),
+            ("thinking_budget_tokens", self.thinking_budget_tokens),
+            ("reasoning_budget_tokens", self.reasoning_budget_tokens),
+        ];
+        let given = budgets.into_iter().find(|(_, budget)| budget.is_some());
+        Ok(given.map(|(name, budget)| count_or_all(name, budget)).transpose()?.flatten())
     }
 
     fn stop_strings(&self) -> Result<Vec<String>, ApiError> {

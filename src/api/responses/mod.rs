@@ -109,7 +109,7 @@ fn read(
         body.insert("reasoning_effort".into(), effort.into());
     }
     let fields = Fields::read(body, "max_output_tokens")?;
-    if fields.choices()? > 1 {
+    if fields.n > Some(1) {
         return Err(ApiError::against_rule("n", "a response has one answer"));
     }
 

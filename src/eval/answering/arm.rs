@@ -9,8 +9,9 @@ use serde_json::{Map, Value, json};
 use super::Answerer;
 use crate::eval::Run;
 use crate::methods::Spec;
+use crate::service::{Steering, Switch};
 use crate::steering::{Settings, Shift};
-use crate::verify::{Action, Verify};
+use crate::verify::{self, Action, Verify};
 
 #[derive(Clone)]
 pub struct Arm {
@@ -86,8 +87,7 @@ impl Arm {
 pub struct ArmSpec {
     pub name: String,
     pub fields: Map<String, Value>,
-    /// `None` turns the shift off.
-    pub settings: Option<Settings>,
+    pub steering: Option<Steering>,
     pub extras: Extras,
 }
 
@@ -97,16 +97,25 @@ impl ArmSpec {
         Self {
             name: "steered".into(),
             fields: Map::new(),
-            settings: Some(Settings::default()),
+            steering: None,
             extras: Extras::default(),
         }
+    }
+
+    pub fn is_off(&self) -> bool {
+        matches!(self.steering, Some(Steering::Off))
     }
 
     /// Uses the directions called `name`, unless the arm names its own or is not shifted.
     pub fn or_directions(&self, name: Option<&str>) -> Self {
         let mut spec = self.clone();
-        if let (Some(settings), Some(name)) = (&mut spec.settings, name) {
+        if let Some(name) = name.filter(|_| !self.is_off()) {
+            let mut settings = match spec.steering {
+                Some(Steering::Loaded(settings)) => settings,
+                _ => Settings::default(),
+            };
             settings.directions.get_or_insert(name.into());
+            spec.steering = Some(Steering::Loaded(settings));
             spec.fields.entry("directions").or_insert(name.into());
         }
         spec
@@ -117,9 +126,9 @@ impl ArmSpec {
     pub fn as_it_is_in(&self, run: &Run, answerer: &dyn Answerer) -> Self {
         // Earlier releases never shifted an arm that had only extras.
         let has_only_extras = self.fields.is_empty() && !self.extras.is_empty();
-        if has_only_extras && !run.shifts_as_requests() && self.settings.is_some() {
+        if has_only_extras && !run.shifts_as_requests() && !self.is_off() {
             tracing::info!("`{}` is not shifted, as in the release that began this run", self.name);
-            return Self { settings: None, ..self.clone() };
+            return Self { steering: Some(Steering::Off), ..self.clone() };
         }
         // Keep the recorded directions, since another file may have become the default.
         let recorded = run.arm(&self.name).and_then(|arm| arm["directions"].as_str());
@@ -148,15 +157,19 @@ fn parse(text: &str) -> Result<ArmSpec> {
         name => name.into(),
     };
     ensure!(name != Arm::UNSTEERED && !name.contains('/'), "an arm cannot be named `{name}`");
-    let method = Spec::parse(fields.remove("decoding").unwrap_or_default()).context("decoding")?;
-    let verify = Verify::parse(fields.remove("verify").unwrap_or_default()).context("verify")?;
-    let extras = Extras { method, verify };
+    let mut take = |name| fields.remove(name).unwrap_or_default();
+    let method = Switch::read(take("decoding"), Spec::parse).context("decoding")?;
+    let verify = Switch::read(take("verify"), verify::Settings::parse).context("verify")?;
+    let extras = Extras {
+        method: method.and_then(Switch::on),
+        verify: verify.and_then(Switch::on).map(Verify::from),
+    };
     let pti = fields.remove("pti");
-    let settings: Settings = serde_path_to_error::deserialize(fields.clone())?;
-    let settings = settings.unless_off(pti)?;
+    let steering = Steering::of_keys(serde_path_to_error::deserialize(fields.clone())?, pti)?;
+    let spec = ArmSpec { name, fields, steering, extras };
     ensure!(
-        settings.is_some() || !extras.is_empty(),
+        !spec.is_off() || !spec.extras.is_empty(),
         "that is the unsteered arm, which always runs"
     );
-    Ok(ArmSpec { name, fields, settings, extras })
+    Ok(spec)
 }

@@ -6,13 +6,12 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::json;
 
-use super::{Answerer, Arm, ArmSpec, Asking, Extras, Strategy};
-use crate::engine::{Beams, Sampling};
+use super::{Answerer, Arm, ArmSpec, Asking, Extras};
 use crate::eval::{Item, Reply, random_twin};
 use crate::methods::Spec;
 use crate::model::Identity;
 use crate::prompt::Message;
-use crate::service::{self, Catalog, Options, Said, Service};
+use crate::service::{self, Catalog, Form, Options, Preferences, Said, Service, Steering, Switch};
 use crate::steering::{Library, PHOTOS, Shift};
 
 pub struct Local {
@@ -40,9 +39,12 @@ impl Local {
     }
 
     fn resolve(&self, spec: &ArmSpec) -> Result<Arm> {
-        spec.extras.method.iter().try_for_each(|method| self.catalog.methods.check(method))?;
-        let shift = self.catalog.library.shift_if_any(spec.settings.as_ref())?;
-        let shift = shift.filter(Shift::has_effect);
+        let asked = Preferences {
+            steering: spec.steering.clone(),
+            method: spec.extras.method.clone().map(Switch::On),
+            ..Preferences::default()
+        };
+        let shift = self.catalog.settle(asked, None, Form::Free)?.shift.filter(Shift::has_effect);
         ensure!(
             shift.is_some() || !spec.extras.is_empty(),
             "it does nothing, since it has no directions or its strengths are all zero"
@@ -51,28 +53,14 @@ impl Local {
     }
 
     fn options(&self, item: &Item, arm: &Arm) -> Result<Options> {
-        let (temperature, top_p, beams) = match self.asking.strategy {
-            Strategy::Greedy => (0.0, 1.0, None),
-            Strategy::Nucleus { temperature, top_p, .. } => {
-                (temperature as f32, top_p as f32, None)
-            }
-            Strategy::Beam { beams } => (0.0, 1.0, Some(beams)),
+        let asked = Preferences {
+            steering: Some(Steering::exactly(arm.shift.clone())),
+            method: arm.extras.method.clone().map(Switch::On),
+            verify: self.asking.verify(arm).map(|verify| Switch::On(verify.into())),
+            ..self.asking.preferences(item)
         };
-        let own_beams = arm.extras.method.as_ref().and_then(Spec::beams);
-        ensure!(
-            own_beams.is_none() || temperature == 0.0,
-            "`{}` searches by beams, and cannot sample",
-            arm.name
-        );
-        let seed = self.asking.seed(item);
-        Ok(Options {
-            shift: arm.shift.clone(),
-            method: arm.extras.method.clone(),
-            verify: self.asking.verify(arm),
-            beams: beams.or(own_beams).map(|count| Beams { count, length_penalty: 1.0 }),
-            sampling: Sampling { temperature, top_p, seed, ..Sampling::PLAIN },
-            ..Options::GREEDY
-        })
+        let options = self.catalog.settle(asked, None, Form::Free);
+        options.with_context(|| format!("cannot use the arm `{}`", arm.name))
     }
 }
 
@@ -119,12 +107,14 @@ impl Answerer for Local {
         save: &dyn Fn(&Arm, Reply) -> Result<()>,
     ) -> Result<()> {
         let file = std::fs::read(&item.photo)?;
-        let message = Message::about_file(file, self.asking.detail, &item.question)?;
-        let conversation = self.service.read(vec![message])?;
+        let message = Message::about_file(file, &item.question)?;
+        // Arms do not differ in how the photo is read.
+        let conversation = self.service.read(vec![message], &self.options(item, arms[0])?)?;
         let answer = async |arm: &&Arm| {
             let job =
                 self.service.prepare(&conversation, self.options(item, arm)?, &self.catalog)?;
-            let mut choices = job.start_up_to(self.asking.max_tokens)?.gather().await?;
+            job.check_room()?;
+            let mut choices = job.start_alone().gather().await?;
             let Said { text, verification, .. } = choices.remove(0);
             save(arm, Reply { text, verification })
         };

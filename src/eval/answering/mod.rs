@@ -5,13 +5,16 @@ mod client;
 mod local;
 mod remote;
 
+use std::num::NonZeroU32;
+
 use anyhow::{Context, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Answers, Item, Reply, Run};
 use crate::parallel::in_parallel;
 use crate::progress::Progress;
 use crate::prompt::Detail;
+use crate::service::{Limit, Preferences, SamplingSettings};
 use crate::verify::Verify;
 pub use arm::{Arm, ArmSpec, Extras};
 pub use client::Client;
@@ -19,10 +22,10 @@ pub use local::Local;
 pub use remote::Remote;
 
 /// How every arm of a run is asked.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Asking {
     pub detail: Detail,
-    pub max_tokens: usize,
+    pub max_tokens: Option<usize>,
     #[serde(rename = "decoding")]
     pub strategy: Strategy,
     /// Whether every answer is checked, in place of labels. The benchmark's name records it.
@@ -31,22 +34,70 @@ pub struct Asking {
 }
 
 /// How each token is picked.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Strategy {
+    /// As for a request with no sampling field.
+    Served {
+        seed: u64,
+    },
     Greedy,
-    Nucleus { temperature: f64, top_p: f64, seed: u64 },
-    Beam { beams: usize },
+    Nucleus {
+        temperature: f64,
+        top_p: f64,
+        seed: u64,
+    },
+    Beam {
+        beams: usize,
+    },
 }
 
 impl Asking {
+    /// As a request with no settings is answered.
+    pub fn served(seed: u64) -> Self {
+        let strategy = Strategy::Served { seed };
+        Self { detail: Detail::Auto, max_tokens: None, strategy, is_model_judged: false }
+    }
+
+    /// With those of the two that are given.
+    pub fn with(self, detail: Option<Detail>, max_tokens: Option<NonZeroU32>) -> Self {
+        let max_tokens = max_tokens.map(|count| count.get() as usize).or(self.max_tokens);
+        Self { detail: detail.unwrap_or(self.detail), max_tokens, ..self }
+    }
+
+    /// All that the arms have in common.
+    pub fn preferences(&self, item: &Item) -> Preferences {
+        let only = |temperature: f64, top_p: f64| SamplingSettings {
+            temperature: Some(temperature as f32),
+            top_p: Some(top_p as f32),
+            ..SamplingSettings::NEUTRAL
+        };
+        let (sampling, beams) = match self.strategy {
+            Strategy::Served { .. } => (SamplingSettings::default(), None),
+            Strategy::Greedy => (only(0.0, 1.0), None),
+            Strategy::Nucleus { temperature, top_p, .. } => (only(temperature, top_p), None),
+            Strategy::Beam { beams } => (only(0.0, 1.0), Some(beams)),
+        };
+        Preferences {
+            sampling,
+            beams,
+            seed: Some(self.seed(item)),
+            limit: self.max_tokens.map(Limit::Tokens),
+            detail: Some(self.detail),
+            ..Preferences::default()
+        }
+    }
+
     fn verify(&self, arm: &Arm) -> Option<Verify> {
         arm.extras.verify.clone().or(self.is_model_judged.then(Verify::default))
     }
 
     /// An item's seed is the same for every arm, so that the arms differ by steering alone.
     fn seed(&self, item: &Item) -> u64 {
-        let seed = if let Strategy::Nucleus { seed, .. } = self.strategy { seed } else { 0 };
+        let seed = match self.strategy {
+            Strategy::Served { seed } | Strategy::Nucleus { seed, .. } => seed,
+            Strategy::Greedy | Strategy::Beam { .. } => 0,
+        };
         let hash =
             blake3::Hasher::new().update(&seed.to_le_bytes()).update(item.id.as_bytes()).finalize();
         u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]) >> 1

@@ -52,24 +52,27 @@ impl Remote {
             {"type": "image_url", "image_url": {"url": url, "detail": detail}},
             {"type": "text", "text": item.question},
         ]);
-        let mut request = json!({"model": self.model, "messages": [{"role": "user", "content": content}], "max_tokens": max_tokens, "temperature": 0});
+        let mut request =
+            json!({"model": self.model, "messages": [{"role": "user", "content": content}]});
+        if let Some(count) = max_tokens {
+            request["max_tokens"] = count.into();
+        }
         if self.can_steer {
             // The server's defaults must not change the way of decoding that the report states.
-            for (name, neutral) in [
-                ("top_p", 1),
-                ("top_k", 0),
-                ("min_p", 0),
-                ("presence_penalty", 0),
-                ("frequency_penalty", 0),
-                ("repetition_penalty", 1),
-            ] {
-                request[name] = neutral.into();
+            if let Value::Object(settings) = json!(self.asking.preferences(item).sampling) {
+                for (name, value) in settings.into_iter().filter(|(_, value)| !value.is_null()) {
+                    request[name] = value;
+                }
             }
             // As in this process, where a model answers without thinking first.
             request["reasoning_effort"] = "none".into();
         }
         match strategy {
-            Strategy::Greedy => {}
+            Strategy::Served { .. } if self.can_steer => {
+                request["seed"] = self.asking.seed(item).into()
+            }
+            Strategy::Served { .. } => {}
+            Strategy::Greedy => request["temperature"] = 0.into(),
             Strategy::Nucleus { temperature, top_p, .. } => {
                 request["temperature"] = temperature.into();
                 request["top_p"] = top_p.into();
@@ -124,7 +127,7 @@ impl Answerer for Remote {
                 spec.extras.is_empty() || self.can_steer,
                 "only a pti server is known to take `decoding` or `verify`"
             );
-            let definition = if spec.settings.is_none() {
+            let definition = if spec.is_off() {
                 json!({})
             } else if spec.fields.is_empty() && !spec.extras.is_empty() {
                 self.default_shift(sample)?.unwrap_or(json!({}))

@@ -11,7 +11,7 @@ use super::judged::Judged;
 use super::mentions::Mention;
 use super::{Benchmark, Reader, Scores, harmonic_mean, named, percent, words};
 use crate::eval::{Answers, Item};
-use crate::labels::{Labels, Photo};
+use crate::labels::{Labels, Photo, is_plural, is_vague, shows_number};
 
 /// Who says what is in each photo.
 pub enum Truth {
@@ -33,6 +33,10 @@ impl Truth {
             Self::Labels(chair) => chair.clone(),
             Self::Model => {
                 let (judged, truths) = Judged::new(items, arms);
+                let uncounted = |objects: BTreeSet<usize>| {
+                    objects.into_iter().map(|object| (object, 0)).collect()
+                };
+                let truths = truths.into_iter().map(uncounted).collect();
                 Arc::new(Chair { source: Source::Checks(judged), truths })
             }
         }
@@ -47,7 +51,18 @@ const LEAST_SHARE_NAMING: f64 = 0.1;
 
 pub struct Chair {
     source: Source,
-    truths: Vec<BTreeSet<usize>>,
+    /// For each photo, its objects, each with how many of it are labelled.
+    truths: Vec<BTreeMap<usize, usize>>,
+}
+
+/// What a text says of one object, beside what the photo has.
+pub struct Claim {
+    pub span: Range<usize>,
+    pub object: usize,
+    pub is_real: bool,
+    pub is_plural: bool,
+    /// `None` if the labels do not tell, or if the object's name would not show it.
+    pub are_several: Option<bool>,
 }
 
 /// What finds the objects that a caption names.
@@ -80,9 +95,14 @@ pub struct Caption {
     /// For each mention: how many words come before it, whether it is invented, and whether it is
     /// the first mention of its object.
     mentions: Vec<(usize, bool, bool)>,
+    /// For each named object that the photo has several of: how many words come before it, and
+    /// whether it is brought in as one.
+    groups: Vec<(usize, bool)>,
+    /// How many words come before the first vague one.
+    vague_from: Option<usize>,
 }
 
-type Counts = [f64; 9];
+type Counts = [f64; 12];
 
 impl Chair {
     pub const SENTENCES: &str = "CHAIR_S";
@@ -90,22 +110,24 @@ impl Chair {
     pub const F1: &str = "F1";
     pub const LENGTH: &str = "Length";
     pub const LOOPING: &str = "Looping";
+    pub const UNDERCOUNT: &str = "Undercount";
+    pub const VAGUE: &str = "Vague";
 
     /// A photo's truth is its labelled objects, and those that its own captions name.
     pub fn new(labels: &Labels, mut reader: Reader, question: &str) -> Result<(Self, Vec<Item>)> {
         reader.objects.include(&labels.categories);
         let truth = |photo: &Photo| {
-            let labelled = photo
-                .objects
-                .iter()
-                .map(|object| reader.objects.find(&labels.categories[object.category?]));
-            let captioned = photo
-                .captions
-                .iter()
-                .flat_map(|text| reader.read(text).0)
-                .map(|mention| Some(mention.object));
-            (labelled.chain(captioned).collect::<Option<_>>())
-                .with_context(|| format!("an object in {} has no name. COCO's labels need `categories`, and YOLO's --names", photo.path.display()))
+            let mut counts = BTreeMap::new();
+            for object in &photo.objects {
+                let class =
+                    object.category.and_then(|at| reader.objects.find(&labels.categories[at]));
+                let class = class.with_context(|| format!("an object in {} has no name. COCO's labels need `categories`, and YOLO's --names", photo.path.display()))?;
+                *counts.entry(class).or_default() += 1;
+            }
+            for mention in photo.captions.iter().flat_map(|text| reader.read(text).0) {
+                counts.entry(mention.object).or_default();
+            }
+            Ok(counts)
         };
         let truths = labels.photos.iter().map(truth).collect::<Result<_>>()?;
         let item =
@@ -135,14 +157,18 @@ impl Chair {
         let (mentions, length) = self.source.read(text);
         let truth = &self.truths[item.truth];
         let mut seen = BTreeSet::new();
+        let tokens = words::tokens(text);
+        let last_place = length.saturating_sub(1);
+        let is_vague = |span: &Range<usize>| self.is_vague(&text[span.clone()]);
         Caption {
+            groups: self.groups(item, text, &mentions),
+            vague_from: tokens.iter().position(is_vague).map(|place| place.min(last_place)),
             length,
             objects_present: truth.len(),
-            loops_from: words::loop_end(text, &words::tokens(text))
-                .map(|end| end.min(length.saturating_sub(1))),
+            loops_from: words::loop_end(text, &tokens).map(|end| end.min(last_place)),
             mentions: mentions
                 .iter()
-                .map(|own| (own.place, !truth.contains(&own.object), seen.insert(own.object)))
+                .map(|own| (own.place, !truth.contains_key(&own.object), seen.insert(own.object)))
                 .collect(),
         }
     }
@@ -154,23 +180,60 @@ impl Chair {
             spans.entry(mention.object).or_default().push(mention.span);
         }
         let truth = &self.truths[item.truth];
-        spans.into_iter().map(|(object, spans)| (!truth.contains(&object), spans)).collect()
+        spans.into_iter().map(|(object, spans)| (!truth.contains_key(&object), spans)).collect()
     }
 
-    /// Each mention's bytes and object, with whether that object is in the photo.
-    pub fn mentions(
-        &self,
-        item: &Item,
-        text: &str,
-    ) -> impl Iterator<Item = (Range<usize>, usize, bool)> {
-        let mentions = self.source.read(text).0;
-        let truth = &self.truths[item.truth];
-        mentions.into_iter().map(|own| (own.span, own.object, truth.contains(&own.object)))
+    pub fn claims(&self, item: &Item, text: &str) -> Vec<Claim> {
+        self.source.read(text).0.iter().map(|mention| self.claim(item, text, mention)).collect()
+    }
+
+    fn claim(&self, item: &Item, text: &str, Mention { object, span, .. }: &Mention) -> Claim {
+        let count = self.truths[item.truth].get(object).copied();
+        let telling = count.filter(|&count| count > 0 && shows_number(self.source.name(*object)));
+        Claim {
+            span: span.clone(),
+            object: *object,
+            is_real: count.is_some(),
+            is_plural: is_plural(&text[span.clone()].to_lowercase()),
+            are_several: telling.map(|count| count > 1),
+        }
+    }
+
+    /// Only the sentence that first names an object counts, so that a long caption has no advantage.
+    /// A plural there makes several, and so do two names, as in "a man and a woman".
+    fn groups(&self, item: &Item, text: &str, mentions: &[Mention]) -> Vec<(usize, bool)> {
+        let claims = Vec::from_iter(mentions.iter().map(|mention| self.claim(item, text, mention)));
+        let name = |claim: &Claim| &text[claim.span.clone()];
+        let mut seen = BTreeSet::new();
+        let mut groups = Vec::new();
+        for (mention, first) in mentions.iter().zip(&claims) {
+            if first.are_several == Some(true) && seen.insert(first.object) {
+                let rest = text[first.span.end..].find(['.', '!', '?', '\n']);
+                let end = rest.map_or(text.len(), |length| first.span.end + length);
+                let is_one = (claims.iter())
+                    .filter(|claim| claim.object == first.object && claim.span.start < end)
+                    .all(|claim| !claim.is_plural && name(claim).eq_ignore_ascii_case(name(first)));
+                groups.push((mention.place, is_one));
+            }
+        }
+        groups
+    }
+
+    /// A word is not vague if the labels have nothing more exact, as when "vehicle" is a class.
+    pub fn is_vague(&self, word: &str) -> bool {
+        let word = word.to_lowercase();
+        let is_class =
+            matches!(&self.source, Source::Words(reader) if reader.objects.find(&word).is_some());
+        is_vague(&word) && !is_class
+    }
+
+    pub fn name(&self, object: usize) -> &str {
+        self.source.name(object)
     }
 
     /// The names of the objects that are in the photo.
     pub fn present(&self, item: &Item) -> Vec<&str> {
-        self.truths[item.truth].iter().map(|&object| self.source.name(object)).collect()
+        self.truths[item.truth].keys().map(|&object| self.source.name(object)).collect()
     }
 
     /// Scores the drawn captions when cut to the fewest words that reach `recall`, or whole if no
@@ -211,6 +274,7 @@ impl Caption {
             kept().filter(|&&(_, invented, first)| first && invented == is_invented).count()
         };
         let loops = self.loops_from.is_some_and(|place| place < words);
+        let groups = || self.groups.iter().filter(|(place, _)| *place < words);
         [
             1,
             invented.min(1),
@@ -221,6 +285,9 @@ impl Caption {
             self.objects_present,
             self.length.min(words),
             loops.into(),
+            groups().count(),
+            groups().filter(|(_, is_one)| *is_one).count(),
+            self.vague_from.is_some_and(|place| place < words).into(),
         ]
         .map(|count| count as f64)
     }
@@ -251,6 +318,9 @@ impl Benchmark for Chair {
             present,
             words,
             looping,
+            groups,
+            undercounted,
+            vague,
         ]: Counts = counts.try_into().expect("its own counts");
         let recall = percent(true_objects, present);
         let precision = percent(true_objects, true_objects + false_objects);
@@ -264,6 +334,8 @@ impl Benchmark for Chair {
                 (Self::F1, harmonic_mean(precision, recall)),
                 (Self::LENGTH, words / captions),
                 (Self::LOOPING, percent(looping, captions)),
+                (Self::UNDERCOUNT, percent(undercounted, groups)),
+                (Self::VAGUE, percent(vague, captions)),
                 ("PSH", percent(invented - faulty, invented)),
                 ("PSH distinct", percent(false_objects - faulty, false_objects)),
             ],
@@ -275,7 +347,7 @@ impl Benchmark for Chair {
     }
 
     fn named_objects(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
-        self.mentions(item, answer).map(|(span, _, is_real)| (span, !is_real)).collect()
+        self.claims(item, answer).into_iter().map(|claim| (claim.span, !claim.is_real)).collect()
     }
 
     fn axes(&self) -> Option<[&'static str; 2]> {

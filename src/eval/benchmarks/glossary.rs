@@ -12,6 +12,11 @@ pub const CHAIR: Glossary = &[
     ("Length", "Words and punctuation marks in a caption. Shorter ones invent less for free."),
     ("Looping", "The share of captions that repeat eight words three times. Lower is better."),
     (
+        "Undercount",
+        "Of the named objects that a photo has several of, the share that are brought in as one. Lower is better.",
+    ),
+    ("Vague", "The share of captions with a word such as vehicle or individual. Lower is better."),
+    (
         "PSH, PSH distinct",
         "The share of invented mentions, or objects, that follow their caption's first. Lower is better.",
     ),

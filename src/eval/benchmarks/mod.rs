@@ -17,11 +17,12 @@ use serde::Deserialize;
 
 use super::Item;
 pub use amber::Amber;
-pub use chair::{Caption, Chair, Truth};
+pub use chair::{Caption, Chair, Claim, Truth};
 pub use mentions::Reader;
 pub use mme::Mme;
 pub use mmhal::{Judge, Mmhal};
 pub use pope::Pope;
+pub use words::tokens as words;
 
 /// Each score with its name, in a fixed order. A score that has nothing to count is NaN.
 pub type Scores = Vec<(String, f64)>;

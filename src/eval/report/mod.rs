@@ -15,7 +15,7 @@ use super::{Answers, Comparison, Item, Marks};
 use crate::files;
 
 /// With more scores than this, a table has a column for each arm instead.
-const MOST_COLUMNS: usize = 9;
+const MOST_COLUMNS: usize = 11;
 
 pub struct Report<'a> {
     pub comparison: Comparison,

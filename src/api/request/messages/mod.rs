@@ -10,7 +10,6 @@ use crate::api::body;
 use crate::api::error::ApiError;
 use crate::api::images::Image;
 use crate::prompt::{Content, Detail, ImageFile, Message, Picture, Role};
-use crate::service::Defaults;
 
 /// A conversation whose pictures may have yet to be fetched.
 #[derive(Default)]
@@ -47,21 +46,6 @@ enum Part {
 impl Messages {
     pub fn instruct(&mut self, instructions: String) {
         self.turns.insert(0, Turn::of(Role::System, vec![Part::text(instructions)]));
-    }
-
-    pub fn apply(&mut self, defaults: &Defaults) {
-        for part in self.turns.iter_mut().flat_map(|turn| &mut turn.parts) {
-            if let Part::Image(_, detail @ Detail::Auto) = part {
-                *detail = defaults.detail.unwrap_or_default();
-            }
-        }
-        let has_own = self.turns.iter().any(|turn| turn.role == Role::System);
-        // A preset can set an empty system prompt to turn off the server's.
-        if let Some(text) =
-            defaults.system_prompt.clone().filter(|text| !has_own && !text.is_empty())
-        {
-            self.instruct(text);
-        }
     }
 
     /// Adds to the last turn something that is neither text nor a picture.
