@@ -9,23 +9,18 @@ mod cli;
 mod engine;
 mod eval;
 mod executor;
-mod fidelity;
-mod files;
 mod fit;
 mod hub;
-mod journal;
 mod kernels;
 mod labels;
 mod methods;
 mod model;
-mod parallel;
-mod progress;
 mod prompt;
-mod retry;
 mod service;
 mod steering;
+mod storage;
+mod support;
 mod verify;
-mod wording;
 
 pub use cli::run;
 

@@ -98,7 +98,7 @@ pub fn parse(body: &[u8], limits: &Settings) -> Result<Map<String, Value>, ApiEr
         return Err(refuse(format!("has more than {} JSON values", limits.max_json_values)));
     }
     serde_json::from_slice(body).map_err(|error| {
-        let cause = crate::wording::plain(&error.to_string());
+        let cause = crate::support::wording::plain(&error.to_string());
         refuse(format!("is not a JSON object: {cause}")).logged_as("the body is not a JSON object")
     })
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::service::{OutOfRange, Refusal};
-use crate::wording;
+use crate::support::wording;
 
 /// Messages are cut to this many bytes, since one may quote megabytes of the request.
 const LONGEST_TEXT: usize = 2000;

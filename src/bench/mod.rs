@@ -1,5 +1,6 @@
 //! Times the engine as clients see it, from a picture's pixels to the last token.
 
+pub mod fidelity;
 mod report;
 
 use std::time::Instant;

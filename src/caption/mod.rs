@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::sync::Semaphore;
 
-use crate::files::digest;
-use crate::parallel::in_parallel;
-use crate::progress::Progress;
 use crate::prompt::Message;
 use crate::service::{self, Answer, Form, Options, Preferences, Service};
+use crate::storage::files::digest;
+use crate::support::parallel::in_parallel;
+use crate::support::progress::Progress;
 use crate::verify::Verification;
 pub use output::Output;
 pub use photos::find_photos;

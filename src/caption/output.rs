@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::table::Format;
 use super::{Row, terminal};
-use crate::files;
-use crate::journal::Journal;
+use crate::storage::files;
+use crate::storage::journal::Journal;
 
 pub struct Output {
     /// `None` if the rows are printed instead.

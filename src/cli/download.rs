@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 use url::Url;
 
-use crate::wording::network_cause;
+use crate::support::wording::network_cause;
 
 /// The authors' directions for a model of 7B take 1 MB.
 const LARGEST: ByteSize = ByteSize::mib(256);

@@ -14,7 +14,7 @@ use super::trial::{self, ChairArgs, TrialArgs, check_unique};
 use crate::eval::answering::{Answerer, Client, Remote, collect};
 use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
 use crate::eval::{Answers, Begun, Item, Report, Run, check_photos, saved};
-use crate::files::{check_folder, read_with};
+use crate::storage::files::{check_folder, read_with};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -10,13 +10,13 @@ use rand_chacha::ChaCha8Rng;
 
 use super::labels::LabelArgs;
 use super::model::{ModelArgs, fraction};
-use crate::files;
 use crate::labels::{Labels, Objects, Photo};
 use crate::methods::vti;
-use crate::progress::Progress;
 use crate::prompt::{Detail, ImageFile};
 use crate::steering::Strengths;
 use crate::steering::extract::Extractor;
+use crate::storage::files;
+use crate::support::progress::Progress;
 
 #[derive(clap::Args)]
 #[command(mut_group("source", |group| group.required(true)))]

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::model::ModelArgs;
-use crate::fidelity::Fidelity;
+use crate::bench::fidelity::Fidelity;
 use crate::prompt::{Detail, Message, Picture, unpack_picture};
 use crate::steering::{Library, Strengths};
 

@@ -20,10 +20,10 @@ use crate::caption::find_photos;
 use crate::eval::answering::{Asking, Local, collect};
 use crate::eval::benchmarks::Truth;
 use crate::eval::{Begun, FEWEST_PHOTOS, Item, Report, Run, check_photos};
-use crate::files;
 use crate::fit::{Fit, Learner, Teacher, confirmation};
 use crate::prompt::{Detail, unpack_picture};
 use crate::steering::{self, Directions, PHOTOS, SCORES, Strengths, TUNING};
+use crate::storage::files;
 
 /// The part of `--gpu-memory-fraction` for the weights and the KV cache. The rest is for gradients.
 const SHARE_FOR_WEIGHTS_AND_CACHE: f64 = 0.75;

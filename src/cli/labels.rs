@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::files::check_folder;
 use crate::labels::Labels;
+use crate::storage::files::check_folder;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source")))]

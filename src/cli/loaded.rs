@@ -10,9 +10,9 @@ use super::engine::EngineArgs;
 use super::model::ModelArgs;
 use crate::eval::MODEL_FILES;
 use crate::eval::answering::Strategy;
-use crate::files::digest_of_files;
 use crate::model::Identity;
 use crate::service::{Preferences, SamplingSettings, Service};
+use crate::storage::files::digest_of_files;
 
 pub struct Loaded {
     pub service: Arc<Service>,

@@ -30,7 +30,7 @@ impl LogFormat {
 
     /// The error that ends the process.
     pub fn report(self, error: &anyhow::Error) {
-        let message = crate::wording::plain_error(error);
+        let message = crate::support::wording::plain_error(error);
         match self {
             Self::Text => eprintln!("error: {message}"),
             Self::Json => tracing::error!("{message}"),

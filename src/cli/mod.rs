@@ -119,7 +119,7 @@ fn exit_with(error: &clap::Error) -> ! {
     if error.kind() != clap::error::ErrorKind::ValueValidation {
         error.exit();
     }
-    anstream::eprint!("{}", crate::wording::plain(&error.render().ansi().to_string()));
+    anstream::eprint!("{}", crate::support::wording::plain(&error.render().ansi().to_string()));
     std::process::exit(error.exit_code())
 }
 

@@ -74,7 +74,7 @@ impl ModelArgs {
         Ok(serde_json::json!({
             "name": self.model,
             "revision": self.revision,
-            "chat_template": template.map(|text| crate::files::digest(&text)),
+            "chat_template": template.map(|text| crate::storage::files::digest(&text)),
             "max_image_pixels": self.max_image_pixels,
         }))
     }
@@ -86,7 +86,7 @@ impl ModelArgs {
             SamplingSettings::of_checkpoint(config)
         };
         read().unwrap_or_else(|error| {
-            let cause = crate::wording::plain_error(&error);
+            let cause = crate::support::wording::plain_error(&error);
             tracing::warn!("not using the model's generation_config.json: {cause}");
             SamplingSettings::default()
         })

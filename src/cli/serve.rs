@@ -168,7 +168,7 @@ async fn reload_on(mut hangup: Signal, args: Arc<Args>, app: Arc<App>, served: S
                 tracing::info!("reloaded the directions and presets");
             }
             Err(error) => {
-                let cause = crate::wording::plain_error(&error);
+                let cause = crate::support::wording::plain_error(&error);
                 tracing::error!("keeping the old directions and presets: {cause}");
             }
         }

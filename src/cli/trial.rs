@@ -19,10 +19,10 @@ use crate::caption::find_photos;
 use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Local, Strategy};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
 use crate::eval::{Begun, Item, by_photo, check_photos};
-use crate::files::check_folder;
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
 use crate::steering::TUNING_PHOTOS;
+use crate::storage::files::check_folder;
 
 #[derive(clap::Args)]
 pub struct ChairArgs {
@@ -186,7 +186,7 @@ impl TrialArgs {
             settings.insert("checks".into(), service.catalog().checks.digest().into());
         }
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
-        let vti_digest = vti_file.as_deref().map(crate::files::digest);
+        let vti_digest = vti_file.as_deref().map(crate::storage::files::digest);
         Ok((Local { catalog: service.catalog(), service, model, vti_digest, asking }, settings))
     }
 }

@@ -12,8 +12,8 @@ use crate::eval::answering::{Answerer, Arm, ArmSpec, Local, collect};
 use crate::eval::benchmarks::{Chair, Truth};
 use crate::eval::tuning::Halving;
 use crate::eval::{Begun, FEWEST_PHOTOS, Finding, Item, Marks, Report, Run, check_photos};
-use crate::files;
 use crate::steering::{Directions, SCORES, Settings, Strengths, TUNING, TUNING_PHOTOS};
+use crate::storage::files;
 use crate::verify::Calibration;
 
 struct Grid<'a> {

@@ -23,8 +23,8 @@ pub use report::Report;
 pub use run::{Begun, MODEL_FILES, Run};
 pub use verdict::{FEWEST_PHOTOS, Finding};
 
-use crate::files::digest;
 use crate::prompt::ImageFile;
+use crate::storage::files::digest;
 use crate::verify::Verification;
 
 /// One question about one photo.

@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 
 use super::answering::Asking;
 use super::{Item, Reply};
-use crate::files;
-use crate::journal::Journal;
+use crate::storage::files;
+use crate::storage::journal::Journal;
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "run.json";

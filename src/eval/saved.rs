@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::{Answers, Item};
-use crate::files::read_records;
 use crate::labels::Id;
+use crate::storage::files::read_records;
 
 const TEXT_KEYS: [&str; 6] = ["caption", "response", "model_answer", "answer", "output", "text"];
 

@@ -29,12 +29,12 @@ use tokio::sync::Semaphore;
 
 use crate::eval::benchmarks::Chair;
 use crate::eval::{Item, MODEL_FILES};
-use crate::files;
-use crate::parallel::map_in_parallel;
-use crate::progress::Progress;
 use crate::prompt::Prompt;
 use crate::service::{self, Service};
 use crate::steering::{Directions, FINGERPRINT, PHOTOS, Shift, Strengths};
+use crate::storage::files;
+use crate::support::parallel::map_in_parallel;
+use crate::support::progress::Progress;
 use adam::Adam;
 use endings::Ending;
 pub use learner::Learner;

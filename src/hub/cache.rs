@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::variable;
-use crate::files;
+use crate::storage::files;
 
 pub struct Cache {
     folder: PathBuf,

@@ -10,7 +10,7 @@ use reqwest::{Method, StatusCode};
 use url::Url;
 
 use super::{cache, is_set, variable};
-use crate::retry::{BRIEFLY, Setback, with_retries};
+use crate::support::retry::{BRIEFLY, Setback, with_retries};
 
 pub const REFUSED: &str = "the hub refused it. Check the name and revision. For a gated or private \
     model, accept its terms on the hub and set HF_TOKEN";
@@ -88,7 +88,11 @@ impl Client {
         Ok(Listing::Present(RemoteFile {
             name: name.into(),
             commit: commit.into(),
-            etag: if is_plain(etag) { etag.into() } else { crate::files::digest(etag.as_bytes()) },
+            etag: if is_plain(etag) {
+                etag.into()
+            } else {
+                crate::storage::files::digest(etag.as_bytes())
+            },
             size: header("x-linked-size").or(own_length).and_then(|text| text.parse().ok()),
         }))
     }

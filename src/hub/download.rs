@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::cache::Cache;
 use super::client::{Client, RemoteFile};
-use crate::retry::{PATIENTLY, Setback, with_retries};
+use crate::support::retry::{PATIENTLY, Setback, with_retries};
 
 const BUFFER_BYTES: usize = 1 << 20;
 

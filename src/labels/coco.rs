@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Id, Labels, Object, Photo, Region, category_name};
-use crate::files::read_json;
+use crate::storage::files::read_json;
 
 #[derive(Deserialize)]
 struct File<A> {

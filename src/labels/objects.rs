@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::plural;
-use crate::files::read_lines;
+use crate::storage::files::read_lines;
 
 #[derive(Default)]
 pub struct Objects {

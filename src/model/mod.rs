@@ -148,7 +148,7 @@ impl<'a> Batch<'a> {
 /// The checkpoint's `generation_config.json`, or an empty object if it has none.
 pub fn generation_config(name: &str, revision: Option<&str>) -> anyhow::Result<serde_json::Value> {
     match files::Checkpoint::open(name, revision)?.first_of(&["generation_config.json"])? {
-        Some(path) => crate::files::read_json(&path),
+        Some(path) => crate::storage::files::read_json(&path),
         None => Ok(serde_json::json!({})),
     }
 }

@@ -11,9 +11,9 @@ use super::files::{Archive, Checkpoint, Renames, Weights};
 use super::layers::TRANSFORMERS_NAMES;
 use super::vision::VitConfig;
 use super::{Options, decoder, stand_in};
-use crate::files::{read_json, read_with};
 use crate::kernels::Kernels;
 use crate::prompt::{ChatTemplate, SpecialTokens, Vocabulary};
+use crate::storage::files::{read_json, read_with};
 
 pub struct Source<'a> {
     pub checkpoint: Checkpoint,

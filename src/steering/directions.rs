@@ -12,8 +12,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use super::Strengths;
-use crate::files;
 use crate::kernels::CacheShape;
+use crate::storage::files;
 
 /// A file takes the oldest version that can hold it, so that older releases open what they can.
 const FORMAT_VERSION: &str = "1";

@@ -74,7 +74,7 @@ impl Library {
 
     /// A folder may serve several models, so files of another shape are passed over.
     fn add_folder(&mut self, folder: &Path, model: &Identity) -> Result<()> {
-        let mut files = crate::files::list(folder)?;
+        let mut files = crate::storage::files::list(folder)?;
         files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
         // The control must not become the default because of its name.
         files.sort_by_key(|file| file.file_stem().is_some_and(|stem| stem == Self::RANDOM));

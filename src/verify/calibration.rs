@@ -7,8 +7,8 @@ use nalgebra::{Matrix2, Vector2};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::files;
 use crate::model::Identity;
+use crate::storage::files;
 
 const FORMAT_VERSION: u32 = 1;
 

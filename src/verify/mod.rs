@@ -28,7 +28,7 @@ impl Checks {
     /// A digest of the questions and the calibration, which with the model decide each confidence.
     pub fn digest(&self) -> String {
         let questions = [&self.names, Names::built_in()].map(Names::questions);
-        crate::files::digest(json!([questions, self.calibration]).to_string().as_bytes())
+        crate::storage::files::digest(json!([questions, self.calibration]).to_string().as_bytes())
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Result, ensure};
 
 use super::finder::words;
-use crate::files::read_lines;
 use crate::labels::plural;
+use crate::storage::files::read_lines;
 
 pub struct Name {
     pub singular: String,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::schema::reference;
-use crate::files::digest;
+use crate::storage::files::digest;
 
 /// A longer chain of references is not followed, so that it cannot overflow the stack.
 const DEEPEST: usize = 200;

@@ -14,13 +14,13 @@ use serde_json::Value;
 
 use super::{Request, Stopping};
 use crate::executor::Limits;
-use crate::files::read_json;
 use crate::kernels::Kernels;
 use crate::kernels::check::Guard;
 use crate::kernels::cuda::{self, emulator::Emulator};
 use crate::model::{self, Model, Options};
 use crate::prompt::{Content, Detail, Message, Picture, Prompter};
 use crate::steering::{Library, Settings};
+use crate::storage::files::read_json;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 const ROOMY: Limits = Limits {

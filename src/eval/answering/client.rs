@@ -10,8 +10,8 @@ use reqwest::{Method, StatusCode};
 use serde_json::Value;
 use url::Url;
 
-use crate::retry::{BRIEFLY, Setback, with_retries};
-use crate::wording::network_cause;
+use crate::support::retry::{BRIEFLY, Setback, with_retries};
+use crate::support::wording::network_cause;
 
 /// The timeout of a request. It is long because a full queue on a CPU takes minutes.
 const PATIENCE: Duration = Duration::from_secs(1800);

@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Answers, Item, Reply, Run};
-use crate::parallel::in_parallel;
-use crate::progress::Progress;
 use crate::prompt::Detail;
 use crate::service::{Limit, Preferences, SamplingSettings};
+use crate::support::parallel::in_parallel;
+use crate::support::progress::Progress;
 use crate::verify::Verify;
 pub use arm::{Arm, ArmSpec, Extras};
 pub use client::Client;

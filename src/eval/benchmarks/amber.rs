@@ -13,8 +13,8 @@ use super::{
     Benchmark, Confusion, Label, Scores, confuse, harmonic_mean, named, percent, rates, words,
 };
 use crate::eval::Item;
-use crate::files::{read_json, read_lines, read_records};
 use crate::labels::{Id, plural};
+use crate::storage::files::{read_json, read_lines, read_records};
 
 /// The kinds of yes-or-no question, each with how its `type` ends in the annotations. The middle
 /// three together make the Attribute scores.

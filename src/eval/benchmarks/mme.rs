@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::glossary::{self, Glossary};
 use super::{Benchmark, Label, Scores, percent};
 use crate::eval::Item;
-use crate::files::{has_extension, list, read_lines, read_records};
+use crate::storage::files::{has_extension, list, read_lines, read_records};
 
 pub struct Mme {
     subsets: Vec<String>,

@@ -12,10 +12,10 @@ use super::glossary::{self, Glossary};
 use super::{Benchmark, Scores, named, percent, words};
 use crate::eval::answering::Client;
 use crate::eval::{Answers, Item};
-use crate::files::{digest, read_records};
-use crate::journal::Journal;
-use crate::parallel::in_parallel;
-use crate::progress::Progress;
+use crate::storage::files::{digest, read_records};
+use crate::storage::journal::Journal;
+use crate::support::parallel::in_parallel;
+use crate::support::progress::Progress;
 
 const JUDGED_AT_ONCE: usize = 4;
 

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::glossary::{self, Glossary};
 use super::{Benchmark, Confusion, Label, Scores, confuse, named, percent, rates};
 use crate::eval::Item;
-use crate::files::read_records;
 use crate::labels::Id;
+use crate::storage::files::read_records;
 
 pub struct Pope {
     /// A name for each file of questions. They are shown only if there are several.

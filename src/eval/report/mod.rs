@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::benchmarks::Benchmark;
 use super::comparison::Row;
 use super::{Answers, Comparison, Item, Marks};
-use crate::files;
+use crate::storage::files;
 
 /// With more scores than this, a table has a column for each arm instead.
 const MOST_COLUMNS: usize = 11;

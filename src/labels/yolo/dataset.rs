@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_norway::Value;
 
 use super::{names, photos_under};
-use crate::files::{read_lines, read_with};
+use crate::storage::files::{read_lines, read_with};
 
 #[derive(Default)]
 pub struct Dataset {

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use image::ImageFormat;
 
 use super::{Labels, Photo};
-use crate::files::{has_extension, list, read_lines};
+use crate::storage::files::{has_extension, list, read_lines};
 use dataset::Dataset;
 use lines::{Line, Shape};
 

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::files::read_with;
 use crate::labels::category_name;
+use crate::storage::files::read_with;
 
 /// Far more classes than any data set has. The limit keeps a stray number from taking all memory.
 const MOST_CLASSES: usize = 1_000_000;

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use safetensors::SafeTensors;
 
-use crate::files;
 use crate::model::Identity;
 use crate::steering::{FINGERPRINT, PHOTOS};
+use crate::storage::files;
 
 const FORMAT: &str = "vti 1";
 

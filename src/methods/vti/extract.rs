@@ -12,11 +12,11 @@ use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 
 use super::Directions;
-use crate::files::digest;
 use crate::kernels::moved;
 use crate::model::{LayerOutput, Model, TowerHook};
 use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
 use crate::steering::extract::aggregate;
+use crate::storage::files::digest;
 
 /// A line of the pairs file, in the authors' format. `value` is the faithful caption, and `h_value`
 /// the invented one.

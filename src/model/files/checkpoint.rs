@@ -10,8 +10,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::files::read_json;
 use crate::hub::{Snapshot, is_offline};
+use crate::storage::files::read_json;
 
 const WEIGHTS: [&str; 4] = [
     "model.safetensors.index.json",

@@ -11,12 +11,12 @@ use image::{Rgb, RgbImage};
 
 use super::directions::{FINGERPRINT, PHOTOS};
 use super::{Directions, Strengths};
-use crate::files::digest;
 use crate::kernels::Part;
 use crate::labels::{Objects, Photo};
 use crate::model::Model;
 use crate::prompt::unpack_picture;
 use crate::prompt::{Detail, Message, Picture, Prompt, Prompter};
+use crate::storage::files::digest;
 
 const QUESTION: &str = "Describe this image in detail.";
 
