@@ -20,6 +20,7 @@ mod service;
 mod steering;
 mod storage;
 mod support;
+mod tune;
 mod verify;
 
 pub use cli::run;

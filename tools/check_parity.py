@@ -60,7 +60,8 @@ def compare(served: list[Any], expected: torch.Tensor, tokenizer: Any) -> tuple[
 def check_answers(args: argparse.Namespace, reference: Reference) -> bool:
     picture, directions = Image.open(args.photo).convert("RGB"), load_file(args.file)
     with safe_open(args.file, "pt") as file:
-        is_weighted = file.metadata()["format_version"] == "2"
+        metadata = file.metadata()
+        is_weighted = metadata["format_version"] == "2" or metadata.get("weighted") == "true"
     agree = True
     print("detail  arm          same tokens  largest error  effect of the shift")
     for detail in ("low", "high"):

@@ -1,19 +1,15 @@
-//! API keys, and which web pages may call the server.
+//! API keys.
 
 use std::str::FromStr;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
-use url::Url;
 
 use super::error::ApiError;
-use super::log::REQUEST_ID;
 use super::{App, playground};
 
 /// Paths that need no key, since probes, scrapers and browsers bring none.
@@ -35,6 +31,12 @@ impl FromStr for Key {
     }
 }
 
+/// What keeps a request's cached work from others. Two keys share none, whatever salts they send.
+pub fn cache_salt(key: Option<&Key>, own: Option<&str>) -> String {
+    let key = key.map(|Key(hash)| hash.to_hex()).unwrap_or_default();
+    format!("{key}:{}", own.unwrap_or_default())
+}
+
 pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let keys = &app.settings.api_key;
     let path = request.uri().path();
@@ -53,29 +55,4 @@ pub fn bearer(headers: &HeaderMap) -> Option<Key> {
     let header = str::from_utf8(headers.get(AUTHORIZATION)?.as_bytes()).ok()?;
     let (scheme, key) = header.split_once(' ')?;
     key.parse().ok().filter(|_| scheme.eq_ignore_ascii_case("bearer"))
-}
-
-/// Parses a `--cors-origin` into the spelling that a browser sends.
-pub fn origin(text: &str) -> Result<HeaderValue, &'static str> {
-    let spelt = match Url::parse(text) {
-        Ok(url) if url.origin().is_tuple() => Some(url.origin().ascii_serialization()),
-        // A browser extension or a desktop app has a URL scheme of its own.
-        Ok(url) if url.has_host() => Some(text.into()),
-        _ => (text == "*").then(|| text.into()),
-    };
-    spelt.and_then(|origin| origin.parse().ok()).ok_or("it must be like https://app.example, or *")
-}
-
-pub fn allow_origins(routes: Router<Arc<App>>, origins: &[HeaderValue]) -> Router<Arc<App>> {
-    let allowed = match origins {
-        [] => return routes,
-        _ if origins.iter().any(|origin| origin == "*") => AllowOrigin::any(),
-        _ => AllowOrigin::list(origins.to_vec()),
-    };
-    let cors = CorsLayer::new()
-        .allow_origin(allowed)
-        .allow_methods([Method::GET, Method::POST])
-        .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([REQUEST_ID, RETRY_AFTER]);
-    routes.layer(cors)
 }

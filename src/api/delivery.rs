@@ -151,7 +151,7 @@ impl Delivery {
         match last {
             Some(last) if self.is_paced && update.said.tokens > 0 => {
                 let gap = (update.at - last).as_secs_f64();
-                metrics.between_tokens.iter().for_each(|histogram| histogram.observe(gap));
+                metrics.between_tokens.observe(gap);
             }
             // Only the first choice counts, since the others find its work in the prefix cache.
             None if update.choice == 0 => {

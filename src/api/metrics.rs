@@ -49,8 +49,7 @@ pub struct Metrics {
     pub steered: IntCounter,
     pub finished: IntCounterVec,
     pub first_token: Histogram,
-    /// Under vLLM's present name and its former one.
-    pub between_tokens: [Histogram; 2],
+    pub between_tokens: Histogram,
     whole_request: Histogram,
     queue_time: Histogram,
     inference_time: Histogram,
@@ -66,8 +65,7 @@ pub struct Metrics {
     tiles_encoded: Mutex<IntCounter>,
     waiting: Gauge,
     running: Gauge,
-    /// Under vLLM's present name and its former one.
-    cache_usage: [Gauge; 2],
+    cache_usage: Gauge,
     cache_config: GaugeVec,
     queued_bytes: Gauge,
     registry: Registry,
@@ -103,10 +101,7 @@ impl Metrics {
             steered: counter("pti:steered_requests_total", "Requests whose cache was shifted")?,
             finished: by("finished_reason", "vllm:request_success_total", "Finished choices")?,
             first_token: times("vllm:time_to_first_token_seconds", "From arrival to a token")?,
-            between_tokens: [
-                times("vllm:inter_token_latency_seconds", "From token to token")?,
-                times("vllm:time_per_output_token_seconds", "From token to token")?,
-            ],
+            between_tokens: times("vllm:inter_token_latency_seconds", "From token to token")?,
             whole_request: times("vllm:e2e_request_latency_seconds", "From arrival to the end")?,
             queue_time: times("vllm:request_queue_time_seconds", "Time in the queue")?,
             inference_time: times(
@@ -135,10 +130,7 @@ impl Metrics {
             .into(),
             waiting: gauge("vllm:num_requests_waiting", "Requests that have not begun to run")?,
             running: gauge("vllm:num_requests_running", "Requests in the batch")?,
-            cache_usage: [
-                gauge("vllm:kv_cache_usage_perc", "The share that live requests hold")?,
-                gauge("vllm:gpu_cache_usage_perc", "The share that live requests hold")?,
-            ],
+            cache_usage: gauge("vllm:kv_cache_usage_perc", "The share that live requests hold")?,
             cache_config: add(&registry, cache_config)?,
             queued_bytes: gauge("pti:queued_bytes", "Bodies and pictures of open requests")?,
             registry,
@@ -180,7 +172,7 @@ pub async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
     let load = app.load();
     metrics.waiting.set(app.admission.waiting(load.running) as f64);
     metrics.running.set(load.running as f64);
-    metrics.cache_usage.iter().for_each(|gauge| gauge.set(load.cache_usage));
+    metrics.cache_usage.set(load.cache_usage);
     if let Some(service) = app.service.get() {
         let tokens = BLOCK_TOKENS.to_string();
         let blocks = service.cache_blocks().to_string();

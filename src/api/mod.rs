@@ -13,6 +13,7 @@ mod log;
 mod logprobs;
 mod metrics;
 mod models;
+mod origins;
 mod playground;
 mod prepare;
 mod request;
@@ -57,8 +58,9 @@ fn router(app: Arc<App>) -> Router {
         .route("/tokenize", post(tokenize::tokenize))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(app.clone(), access::require_key));
-    access::allow_origins(routes, &app.settings.cors_origin)
+        .layer(middleware::from_fn_with_state(app.clone(), access::require_key))
+        .layer(middleware::from_fn_with_state(app.clone(), origins::refuse_other_pages));
+    origins::allow_origins(routes, &app.settings.cors_origin)
         .layer(middleware::from_fn_with_state(app.clone(), log::record))
         .with_state(app)
 }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::App;
 use super::error::ApiError;
 use crate::service::{Catalog, Form, Preferences};
+use crate::steering::{PHOTOS, Shift, TUNING_PHOTOS};
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
     let catalog = &app.loaded()?.catalog();
@@ -24,7 +25,21 @@ pub async fn retrieve(
 ) -> Result<Json<Value>, ApiError> {
     let id = id.map_err(|_| ApiError::invalid("model", "it is not valid UTF-8"))?;
     let catalog = &app.loaded()?.catalog();
-    entry(&app, catalog, resolve(&app, catalog, Some(&id))?).map(Json)
+    let mut entry = entry(&app, catalog, resolve(&app, catalog, Some(&id))?)?;
+    entry["pti_photos"] = photos(catalog);
+    Ok(Json(entry))
+}
+
+/// The digests of the photos that the directions have seen, which `pti eval` must leave out.
+fn photos(catalog: &Catalog) -> Value {
+    let lists = |shift: &Shift| {
+        let list = |key| (key, Value::from_iter(shift.directions.photos(key)));
+        (shift.name.clone(), Value::from_iter([PHOTOS, TUNING_PHOTOS].map(list)))
+    };
+    json!({
+        "directions": Value::from_iter(catalog.library.files().iter().map(lists)),
+        "vti": Value::from_iter(catalog.methods.vti_photos()),
+    })
 }
 
 fn entry(

@@ -11,10 +11,11 @@ use super::admission::Ticket;
 use super::body::Compression;
 use super::error::ApiError;
 use super::request::Asked;
-use super::start::{Validated, validate};
-use super::{App, Settings, body, images};
-use crate::prompt::ImageFile;
-use crate::service::Service;
+use super::request::Input;
+use super::start::{Validated, refuse, validate};
+use super::{App, Settings, access, body, images};
+use crate::prompt::{Content, Message, Picture, PromptError};
+use crate::service::{Conversation, Service};
 
 /// How many bodies are parsed at once, and how many compressed ones are decompressed.
 const BODIES_AT_ONCE: usize = 4;
@@ -56,8 +57,11 @@ impl<T, F> Reader<T> for F where
 {
 }
 
-/// The last stage of `prepare`, which is given the pages of each image.
-pub type Finish<R> = fn(&App, Validated, Vec<Vec<ImageFile>>, Ticket) -> Result<R, ApiError>;
+/// Makes a conversation of an input that lacks nothing more.
+type Reading = Box<dyn FnOnce(&Service, &Validated) -> Result<Conversation, PromptError> + Send>;
+
+/// The last stage of `prepare`.
+pub type Finish<R> = fn(&App, Validated, Conversation, Ticket) -> Result<R, ApiError>;
 
 pub async fn prepare<R: Send + 'static, T: Send + 'static>(
     app: &Arc<App>,
@@ -78,25 +82,24 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
 ) -> Result<(R, T), ApiError> {
     app.admitting()?;
     let mut ticket = app.admission.ticket(app.load().running)?;
+    let key = access::bearer(request.headers());
     let compression = Compression::of(request.headers())?;
     let mut body = body::receive(request.into_body(), &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Queues { decompressing, parsing, compiling, unpacking } = &app.queues;
+    let Queues { decompressing, parsing, compiling, .. } = &app.queues;
     if let Some(compression) = compression {
         let unpack = move |app: &App| compression.unpack(&body, &app.settings);
         body = off_thread(app, decompressing, 1, unpack).await?;
         ticket.add(body.len())?;
     }
-    let (mut validated, rest) = off_thread(app, parsing, 1, move |app| {
+    let ((mut validated, mut input), rest) = off_thread(app, parsing, 1, move |app| {
         let (asked, rest) = read(body::parse(&body, &app.settings)?, &app.settings)?;
-        Ok((validate(app, asked)?, rest))
+        Ok((validate(app, asked, key.as_ref())?, rest))
     })
     .await?;
 
-    ticket.add(
-        validated.constraint_bytes + validated.input.messages().map_or(0, |own| own.grown_bytes),
-    )?;
+    ticket.add(validated.constraint_bytes + input.messages().map_or(0, |own| own.grown_bytes))?;
     if let Some(constraints) = validated.constraints.take() {
         let compile = |app: &App| constraints.compile(app.loaded()?);
         let grammar = off_thread(app, compiling, 1, compile).await?;
@@ -104,19 +107,56 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
         validated.options.grammar = Some(grammar);
     }
 
-    let given = validated.input.messages().map(|own| std::mem::take(&mut own.images));
+    let given = input.messages().map(|own| std::mem::take(&mut own.images));
     let mut given = given.unwrap_or_default();
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
 
-    let (queue, permits) = match files.iter().flatten().map(|file| file.unpacked_bytes).max() {
-        Some(bytes) => {
-            (unpacking, bytes.div_ceil(BYTES_PER_PERMIT).min(Service::READ_AT_ONCE as u64) as u32)
+    let param = validated.param;
+    let read: Reading = match input {
+        Input::Messages(messages) => {
+            let messages = unpack(app, messages.with(files), &validated, &mut ticket).await?;
+            Box::new(|service, validated| service.read(messages, &validated.options))
         }
-        None => (parsing, 1),
+        Input::Raw(raw) => Box::new(|service, _| service.read_raw(raw)),
     };
-    let finish = move |app: &App| finish(app, validated, files, ticket);
-    Ok((off_thread(app, queue, permits, finish).await?, rest))
+    let finish = move |app: &App| {
+        let service = app.loaded()?;
+        let conversation =
+            read(service, &validated).map_err(|error| refuse(error.into(), param, service))?;
+        finish(app, validated, conversation, ticket)
+    };
+    Ok((off_thread(app, parsing, 1, finish).await?, rest))
+}
+
+/// Cuts the pictures into tiles. Each queues by itself, so that the pages of a long file take turns
+/// with other requests', and those that are left are dropped if the client leaves.
+async fn unpack(
+    app: &Arc<App>,
+    mut messages: Vec<Message>,
+    validated: &Validated,
+    ticket: &mut Ticket,
+) -> Result<Vec<Message>, ApiError> {
+    let service = app.loaded()?;
+    let refuse = |error: PromptError| refuse(error.into(), validated.param, service);
+    let mut tokens = service.prompter.fewest_text_tokens(&messages);
+    let mut number = 0;
+    for content in Vec::from_iter(messages.iter_mut().flat_map(|message| &mut message.content)) {
+        let Content::Image(Picture::Encoded(file), detail) = content else { continue };
+        service.prompter.check_length(tokens).map_err(refuse)?;
+        number += 1;
+        let (file, detail) = (file.clone(), validated.options.detail_for(*detail));
+        let permits =
+            file.unpacked_bytes.div_ceil(BYTES_PER_PERMIT).min(Service::READ_AT_ONCE as u64);
+        let arrange =
+            move |app: &App| Ok(app.loaded()?.prompter.arrange(&Picture::Encoded(file), detail));
+        let arranged = off_thread(app, &app.queues.unpacking, permits as u32, arrange).await?;
+        let arranged = arranged.map_err(|cause| refuse(PromptError::Picture { number, cause }))?;
+        tokens += arranged.tokens();
+        ticket.add(arranged.cuts.iter().map(|cut| cut.pixels.len()).sum())?;
+        *content = Content::Image(Picture::Arranged(arranged), detail);
+    }
+    Ok(messages)
 }
 
 async fn off_thread<T: Send + 'static>(

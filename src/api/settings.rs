@@ -1,5 +1,6 @@
 //! Who may use the server, and its limits.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -7,7 +8,8 @@ use axum::http::HeaderValue;
 use bytesize::ByteSize;
 use clap::{ArgAction, value_parser};
 
-use super::access::{Key, origin};
+use super::access::Key;
+use super::origins::origin;
 use crate::prompt::ImageFile;
 
 #[derive(Clone, clap::Args)]
@@ -21,6 +23,10 @@ pub struct Settings {
         hide_env_values = true
     )]
     pub api_key: Vec<Key>,
+
+    /// Listen beyond this machine with no --api-key, as behind a gateway that checks keys itself
+    #[arg(long, env = "PTI_ALLOW_NO_KEY", value_name = "BOOL", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub allow_no_key: bool,
 
     /// An origin whose pages may call the server, such as https://app.example, or *
     #[arg(long, env = "PTI_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
@@ -88,6 +94,20 @@ pub struct Settings {
 
     #[command(flatten)]
     pub fetching: Fetching,
+}
+
+impl Settings {
+    /// Refuses to be open to a network unless that is meant.
+    pub fn check_listening_on(&self, address: SocketAddr) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            address.ip().to_canonical().is_loopback()
+                || !self.api_key.is_empty()
+                || self.allow_no_key,
+            "anyone who can reach {address} could use this server. Set --api-key (PTI_API_KEY), \
+             or if that is meant, --allow-no-key (PTI_ALLOW_NO_KEY=true)"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Clone, clap::Args)]

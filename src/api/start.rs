@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
+
+use super::access::{self, Key};
 use super::admission::Ticket;
 use super::error::ApiError;
 use super::request::{Asked, Constraints, Fields, Input, known_token};
 use super::{App, models, unix_time};
-use crate::prompt::{CallStyle, ImageFile, PromptError, RawPrompt, Vocabulary};
+use crate::prompt::{CallStyle, PictureError, PromptError, RawPrompt, Vocabulary};
 use crate::service::{
     Answer, Catalog, Conversation, Form, Limit, Options, Refusal, Service, Switch,
 };
@@ -46,7 +49,8 @@ impl Reply {
 
 /// A request, as far as it can be validated without its pictures.
 pub struct Validated {
-    pub input: Input,
+    /// The field that the input came in.
+    pub param: &'static str,
     /// The format and tools, until they are compiled into `options.grammar`.
     pub constraints: Option<Constraints>,
     pub options: Options,
@@ -57,7 +61,11 @@ pub struct Validated {
     catalog: Arc<Catalog>,
 }
 
-pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
+pub fn validate(
+    app: &App,
+    asked: Asked,
+    key: Option<&Key>,
+) -> Result<(Validated, Input), ApiError> {
     let Asked { mut fields, mut input, format, tools } = asked;
     let service = app.loaded()?;
     let catalog = service.catalog();
@@ -95,7 +103,8 @@ pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
     let is_fixed = constraints.as_ref().is_some_and(Constraints::forbid_free_text);
     let form = if is_fixed { Form::Fixed } else { Form::Free };
     let settled = catalog.settle(preferences, preset, form)?;
-    let mut options = Options { answer_start, cache_salt: fields.cache_salt.clone(), ..settled };
+    let cache_salt = Some(access::cache_salt(key, fields.cache_salt.as_deref()));
+    let mut options = Options { answer_start, cache_salt, ..settled };
     options.sampling.logit_bias = fields.logit_bias(vocabulary)?;
     options.sampling.top_logprobs = fields.top_logprobs()?;
     // Even under `tool_choice: none`, a model that sees earlier calls would write another, and the
@@ -106,29 +115,18 @@ pub fn validate(app: &App, asked: Asked) -> Result<Validated, ApiError> {
     if let Input::Raw(_) = input {
         options.limit.get_or_insert(Limit::Tokens(USUAL_RAW_TOKENS));
     }
-    Ok(Validated { input, constraints, options, constraint_bytes, fields, model, catalog })
-}
-
-/// `files` has the pages of each image.
-pub fn read(
-    service: &Service,
-    input: Input,
-    files: Vec<Vec<ImageFile>>,
-    options: &Options,
-) -> Result<Conversation, ApiError> {
     let param = input.param();
-    let conversation = match input {
-        Input::Messages(messages) => service.read(messages.with(files), options),
-        Input::Raw(raw) => service.read_raw(raw),
-    };
-    conversation.map_err(|error| refuse(error.into(), param, service))
+    Ok((Validated { param, constraints, options, constraint_bytes, fields, model, catalog }, input))
 }
 
 /// `param` is the field that the prompt came in.
-fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
+pub fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
     match refusal {
         Refusal::Prompt(PromptError::TooLong { .. }) => {
             ApiError::context_overflow(param, service.prompter.context_length, refusal.to_string())
+        }
+        Refusal::Prompt(PromptError::Picture { cause: PictureError::OutOfMemory, .. }) => {
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string())
         }
         Refusal::Prompt(PromptError::Picture { .. }) => {
             ApiError::invalid(param, refusal).logged_as("an image cannot be read")
@@ -140,14 +138,12 @@ fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
 
 pub fn start(
     app: &App,
-    Validated { fields, input, model, catalog, constraint_bytes, options, .. }: Validated,
-    files: Vec<Vec<ImageFile>>,
+    Validated { fields, param, model, catalog, constraint_bytes, options, .. }: Validated,
+    conversation: Conversation,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {
     let service = app.loaded()?;
-    let param = input.param();
     let vocabulary = &service.prompter.vocabulary;
-    let conversation = read(service, input, files, &options)?;
     let job = service.prepare(&conversation, options, &catalog);
     let job = job.map_err(|refusal| refuse(refusal, param, service))?;
     let options = &job.options;

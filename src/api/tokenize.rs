@@ -10,9 +10,9 @@ use super::admission::Ticket;
 use super::error::{ApiError, parse};
 use super::prepare::prepare;
 use super::request::{Asked, take};
-use super::start::{self, Validated};
+use super::start::Validated;
 use super::{App, Settings, chat};
-use crate::prompt::ImageFile;
+use crate::service::Conversation;
 
 pub async fn tokenize(
     State(app): State<Arc<App>>,
@@ -41,11 +41,10 @@ fn read(mut body: Map<String, Value>, limits: &Settings) -> Result<(Asked, bool)
 fn tokens(
     app: &App,
     validated: Validated,
-    files: Vec<Vec<ImageFile>>,
+    Conversation { prompt, .. }: Conversation,
     _: Ticket,
 ) -> Result<Vec<u32>, ApiError> {
     let service = app.loaded()?;
-    let prompt = start::read(service, validated.input, files, &validated.options)?.prompt;
     let mut tokens = prompt.tokens.clone();
     if let Some(text) = validated.options.answer_start {
         let given = service.prompter.answer_start(&prompt, &text);

@@ -1,5 +1,6 @@
 //! Describes many photos with a model in this process.
 
+mod file;
 mod output;
 mod photos;
 mod table;
@@ -10,28 +11,29 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use tokio::sync::Semaphore;
 
 use crate::prompt::Message;
-use crate::service::{self, Answer, Form, Options, Preferences, Service};
+use crate::service::{self, Answer, Form, Limit, Options, Preferences, Service};
+use crate::storage::Settings;
 use crate::storage::files::digest;
 use crate::support::parallel::in_parallel;
 use crate::support::progress::Progress;
 use crate::verify::Verification;
-pub use output::Output;
+pub use file::CaptionFile;
+use output::Output;
 pub use photos::find_photos;
 
 pub struct Captioner {
     pub service: Arc<Service>,
-    pub model_settings: Map<String, Value>,
     pub prompt: String,
     pub preferences: Preferences,
 }
 
 /// What is said of one file.
 #[derive(Clone, Default, Deserialize, Serialize)]
-struct Row {
+pub struct Row {
     file: String,
     caption: String,
     /// Empty if nothing was checked.
@@ -41,16 +43,25 @@ struct Row {
     error: Option<String>,
 }
 
+/// What comes of one photo.
+enum Outcome {
+    /// With the photo's digest.
+    Described(Row, String),
+    Failed(Row),
+    /// The file has its caption already.
+    UpToDate,
+}
+
 impl Captioner {
-    /// Returns how many files have no caption.
-    pub fn describe_all(&self, photos: &[PathBuf], output: Output) -> Result<usize> {
-        let settings = self.settings()?.to_string();
+    /// With no `file`, the captions are printed. Returns how many photos have none.
+    pub fn describe_all(&self, photos: &[PathBuf], file: Option<CaptionFile>) -> Result<usize> {
+        let output = Output::new(file);
         let progress = Progress::new(photos.len(), "photos");
         let permits = Semaphore::new(Service::READ_AT_ONCE);
         let numbered = Vec::from_iter(photos.iter().enumerate());
         in_parallel(&numbered, self.service.most_sequences(), |&(index, path)| {
-            let row = service::wait_for(self.row(path, &settings, &output, &permits))?;
-            progress.hidden(|| output.add(index, row))?;
+            let outcome = service::wait_for(self.describe(path, output.file.as_ref(), &permits))?;
+            progress.hidden(|| output.add(index, outcome))?;
             progress.advance();
             Ok(())
         })?;
@@ -58,12 +69,17 @@ impl Captioner {
         output.finish()
     }
 
-    /// All that decides a caption, besides its photo.
-    fn settings(&self) -> Result<Value> {
+    /// All that decides a caption, besides its photo and the model.
+    pub fn settings(&self) -> Result<Settings> {
         let Options { shift, detail, limit, verify, .. } = self.options()?;
-        let shift = shift.map(|shift| (shift.directions.digest(), shift.strengths));
-        let checks = self.service.catalog().checks.digest();
-        Ok(json!([self.model_settings, shift, checks, self.prompt, detail, limit, verify]))
+        let shift = shift.map(
+            |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
+        );
+        let checks = verify.as_ref().map(|_| self.service.catalog().checks.digest());
+        Ok(serde_json::from_value(json!({
+            "prompt": self.prompt, "pti": shift, "detail": detail, "max_tokens": limit.and_then(Limit::tokens),
+            "verify": verify, "checks": checks,
+        }))?)
     }
 
     fn options(&self) -> Result<Options> {
@@ -72,28 +88,35 @@ impl Captioner {
 
     /// A fault in the file goes into its row. A failure of the engine would hit every photo, and so
     /// ends the run.
-    async fn row(
+    async fn describe(
         &self,
         path: &Path,
-        settings: &str,
-        output: &Output,
+        out: Option<&CaptionFile>,
         permits: &Semaphore,
-    ) -> Result<Row> {
+    ) -> Result<Outcome> {
         let file = path.display().to_string();
-        let failed =
-            |cause: String| Row { file: file.clone(), error: Some(cause), ..Row::default() };
+        let failed = |cause: anyhow::Error| {
+            Ok(Outcome::Failed(Row {
+                file: file.clone(),
+                error: Some(cause.to_string()),
+                ..Row::default()
+            }))
+        };
         let permit = permits.acquire().await;
         let photo = match photos::read(path) {
             Ok(photo) => photo,
-            Err(error) => return Ok(failed(error.to_string())),
+            Err(cause) => return failed(cause),
         };
-        let input = [digest(&photo), digest(settings.as_bytes())].concat();
-        if let Some(saved) = output.saved(&input) {
-            return Ok(Row { file, ..saved.clone() });
+        let digest = digest(&photo);
+        if out.is_some_and(|out| out.is_up_to_date(&file, &digest)) {
+            return Ok(Outcome::UpToDate);
+        }
+        if let Some(saved) = out.and_then(|out| out.saved(&digest)) {
+            return Ok(Outcome::Described(Row { file, ..saved.clone() }, digest));
         }
         let answer = match self.start(photo) {
             Ok(answer) => answer,
-            Err(error) => return Ok(failed(error.to_string())),
+            Err(cause) => return failed(cause),
         };
         drop(permit);
 
@@ -101,8 +124,8 @@ impl Captioner {
             answer.gather().await.with_context(|| format!("no caption of {file}"))?.remove(0);
         let verification = said.verification.unwrap_or_default();
         let row = Row { file, caption: said.text, verification, error: None };
-        output.save(input, &row)?;
-        Ok(row)
+        out.map(|out| out.save(&digest, &row)).transpose()?;
+        Ok(Outcome::Described(row, digest))
     }
 
     fn start(&self, photo: Vec<u8>) -> Result<Answer> {

@@ -2,19 +2,23 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Result;
-use serde_json::Map;
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
-use crate::caption::{Captioner, Output, find_photos};
+use super::overwrite::OverwriteArg;
+use crate::caption::{CaptionFile, Captioner, find_photos};
 use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
 use crate::service::{Limit, Preferences, Steering, Switch};
 use crate::verify::{self, Action, Verify};
+
+/// The exit code of a run that described some photos, and not all.
+const INCOMPLETE: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,9 +26,12 @@ pub struct Args {
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 
-    /// A .csv or .jsonl file to write. A run that was cut off is resumed [default: print the captions]
+    /// A .csv or .jsonl file to add the captions of new and changed photos to [default: print the captions]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+
+    #[command(flatten)]
+    replacing: OverwriteArg,
 
     /// The question about each photo
     #[arg(long, value_name = "TEXT", default_value = Message::DESCRIBE)]
@@ -75,13 +82,11 @@ fn steering(text: &str) -> Result<Steering, String> {
     Steering::parse(field).map_err(|cause| format!("{cause:#}"))
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args) -> Result<ExitCode> {
     let photos = find_photos(&args.paths)?;
-    let can_resume = args.out.is_some();
-    let output = Output::open(args.out)?;
+    let may_overwrite = args.replacing.overwrite;
+    args.out.iter().try_for_each(|path| CaptionFile::check(path, may_overwrite))?;
     let loaded = Loaded::new(&args.model, &args.catalog, &args.engine)?;
-    let model_settings =
-        if can_resume { loaded.settings(Strategy::Served { seed: 0 })? } else { Map::new() };
     let action = match args.verify {
         Check::Mark => Some(Action::Mark),
         Check::Rewrite => Some(Action::Rewrite),
@@ -97,11 +102,17 @@ pub fn run(args: Args) -> Result<()> {
         detail: Some(args.detail),
         ..Preferences::default()
     };
-    let captioner =
-        Captioner { service: loaded.service, model_settings, prompt: args.prompt, preferences };
-    let failed = captioner.describe_all(&photos, output)?;
-    if failed > 0 {
-        tracing::warn!("{failed} of {} files have no caption", photos.len());
+    let captioner = Captioner { service: loaded.service.clone(), prompt: args.prompt, preferences };
+    let mut settings = captioner.settings()?;
+    let open = |path| {
+        settings.extend(loaded.settings(Strategy::Served { seed: 0 })?);
+        CaptionFile::open(path, settings, may_overwrite)
+    };
+    match captioner.describe_all(&photos, args.out.map(open).transpose()?)? {
+        0 => Ok(ExitCode::SUCCESS),
+        failed => {
+            tracing::warn!("{failed} of {} files could not be described", photos.len());
+            Ok(INCOMPLETE.into())
+        }
     }
-    Ok(())
 }

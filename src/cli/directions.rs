@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::download::LocalFile;
+use super::overwrite::OverwriteArg;
 use crate::steering::{self, PHOTOS, TUNING_PHOTOS, open};
 
 #[derive(clap::Subcommand)]
@@ -22,6 +23,9 @@ pub enum Command {
         /// The direction file to write
         #[arg(long, value_name = "FILE", default_value = "random.safetensors")]
         out: PathBuf,
+
+        #[command(flatten)]
+        replacing: OverwriteArg,
     },
     /// Convert the PTI authors' .pt files, and store the paper's strengths with them
     Import {
@@ -40,14 +44,21 @@ pub enum Command {
         /// The direction file to write
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+
+        #[command(flatten)]
+        replacing: OverwriteArg,
     },
 }
 
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Show { file } => show(&file),
-        Command::Random { file, out } => open(&file)?.randomized(0).write(&out),
-        Command::Import { image, text, model, out } => {
+        Command::Random { file, out, replacing } => {
+            replacing.claim(&out, None)?;
+            open(&file)?.randomized(0).write(&out)
+        }
+        Command::Import { image, text, model, out, replacing } => {
+            replacing.claim(&out, None)?;
             let image = LocalFile::from_path_or_url(image)?;
             let text = LocalFile::from_path_or_url(text)?;
             let [image, text] = [&image, &text].map(|own| (&*own.path, &*own.origin));

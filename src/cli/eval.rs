@@ -10,10 +10,10 @@ use clap::parser::ValueSource;
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::trial::{self, ChairArgs, TrialArgs, check_unique};
+use super::trial::{ChairArgs, TrialArgs};
 use crate::eval::answering::{Answerer, Client, Remote, collect};
 use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
-use crate::eval::{Answers, Begun, Item, Report, Run, check_photos, saved};
+use crate::eval::{Answers, Begun, Item, Report, Run, check_unique, photos, saved};
 use crate::storage::files::{check_folder, read_with};
 
 #[derive(clap::Subcommand)]
@@ -167,8 +167,12 @@ const OPEN: Conventions = Conventions {
     is_model_judged: false,
     has_images_flag: false,
 };
-const CHAIR: Conventions =
-    Conventions { id_key: "image_id", photos: ChairArgs::PHOTOS, has_random_control: true, ..OPEN };
+const CHAIR: Conventions = Conventions {
+    id_key: "image_id",
+    photos: photos::USUAL_COUNT,
+    has_random_control: true,
+    ..OPEN
+};
 const YES_OR_NO: Conventions = Conventions { id_key: "question_id", tokens: Some(32), ..OPEN };
 
 struct Answered {
@@ -285,7 +289,7 @@ impl Common {
                 "--images has none of the photos, such as {}",
                 items[0].photo.display()
             );
-            trial::make_folder(&self.out)?;
+            Report::claim(&self.out)?;
             return Ok(Answered {
                 items,
                 arms,
@@ -293,13 +297,12 @@ impl Common {
             });
         }
 
-        let (mut items, spare) = self.trial.draw(&items, conventions.photos);
         let begun = Begun::of_run(&self.out);
         let asking =
             self.trial.asking(conventions.tokens, conventions.is_model_judged, begun.as_ref())?;
         check_unique("arms", self.trial.arm.iter().map(|arm| &arm.name))?;
-        check_photos(&mut items)?;
-        trial::make_folder(&self.out)?;
+        let drawn = self.trial.draw(&items, conventions.photos)?;
+        Run::prepare(&self.out)?;
         let (answerer, mut settings): (Box<dyn Answerer>, _) = match &self.url {
             None => self
                 .trial
@@ -313,7 +316,7 @@ impl Common {
                     asking,
                     self.concurrency.get(),
                 )?;
-                let mut settings = trial::settings(asking)?;
+                let mut settings = asking.settings()?;
                 settings.extend([
                     ("url".into(), remote.client.address().into()),
                     ("model".into(), remote.model.clone().into()),
@@ -325,9 +328,8 @@ impl Common {
         let mut run = Run::open(&self.out, settings)?;
         let specs =
             Vec::from_iter(self.trial.arm.iter().map(|spec| spec.as_it_is_in(&run, &*answerer)));
-        let mut arms = answerer.arms(&specs, &items[0])?;
-        trial::replace_tuning_photos(&mut items, spare, &arms)?;
-        trial::leave_out_made_from(&mut items, &arms, &*answerer)?;
+        let mut arms = answerer.arms(&specs, &drawn.items[0])?;
+        let items = drawn.unseen_by(&arms, &*answerer)?;
         if conventions.has_random_control {
             arms.extend(Vec::from_iter(
                 arms.iter().filter_map(|arm| answerer.with_random_directions(arm)),

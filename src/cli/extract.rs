@@ -3,18 +3,19 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::labels::LabelArgs;
 use super::model::{ModelArgs, fraction};
+use super::overwrite::OverwriteArg;
 use crate::labels::{Labels, Objects, Photo};
 use crate::methods::vti;
-use crate::prompt::{Detail, ImageFile};
+use crate::prompt::Detail;
 use crate::steering::Strengths;
-use crate::steering::extract::Extractor;
+use crate::steering::extract::{Extractor, check_photos};
 use crate::storage::files;
 use crate::support::progress::Progress;
 
@@ -48,6 +49,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
 
+    #[command(flatten)]
+    replacing: OverwriteArg,
+
     /// How finely the photos are tiled
     #[arg(long, default_value = "low")]
     detail: Detail,
@@ -79,6 +83,7 @@ enum Method {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    args.replacing.claim(&args.out, None)?;
     match (args.method, &args.pairs) {
         (Method::Pti, None) => for_pti(&args),
         (Method::Vti, Some(pairs)) => for_vti(&args, pairs),
@@ -92,7 +97,6 @@ fn for_vti(args: &Args, pairs: &Path) -> Result<()> {
         pair.image = args.labels.images.clone().unwrap_or_default().join(&pair.image);
         ensure!(pair.image.is_file(), "there is no photo {}", pair.image.display());
     }
-    files::check_writable(&args.out)?;
     let (model, prompter) = args.model.load()?;
     let extractor = vti::Extractor {
         model: &model,
@@ -115,7 +119,6 @@ fn for_pti(args: &Args) -> Result<()> {
     let photos = args.choose(photos)?;
     let mut names = Objects::common();
     names.include(&categories);
-    files::check_writable(&args.out)?;
     let (model, prompter) = args.model.load()?;
 
     let mut extractor = Extractor::new(&model, &prompter, args.detail);
@@ -166,33 +169,7 @@ impl Args {
             self.labels.source().display()
         );
         let photos = self.draw(photos);
-        if let Some(missing) = photos.iter().find(|photo| !photo.path.is_file()) {
-            bail!("{} is labelled, but there is no such file", missing.path.display());
-        }
-        let mut rotated = 0;
-        for photo in &photos {
-            let check = || {
-                let file = ImageFile::open(std::fs::read(&photo.path)?, ImageFile::MOST_PIXELS)?;
-                let size = file.unpack()?.dimensions();
-                photo.covered(size, self.boxes)?;
-                let is_rotated = photo.is_rotated(size);
-                ensure!(
-                    !is_rotated || file.stored_size != size,
-                    "its width and height are {} and {}, and its labels swap them",
-                    size.0,
-                    size.1
-                );
-                Ok(is_rotated)
-            };
-            let is_rotated =
-                check().with_context(|| format!("cannot use {}", photo.path.display()))?;
-            rotated += usize::from(is_rotated);
-        }
-        if rotated > 0 {
-            tracing::warn!(
-                "the labels give {rotated} photos' sizes from before they were turned upright. Their objects are taken to be on the upright photos, as Label Studio's are"
-            );
-        }
+        check_photos(&photos, self.boxes)?;
         if self.labels.captions.is_none() {
             tracing::warn!("there are no --captions, so the text directions will be zero");
         }

@@ -3,23 +3,23 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
-use crate::eval::MODEL_FILES;
-use crate::eval::answering::Strategy;
+use crate::eval::answering::{Asking, Local, Strategy};
 use crate::model::Identity;
 use crate::service::{Preferences, SamplingSettings, Service};
 use crate::storage::files::digest_of_files;
+use crate::storage::{MODEL_FILES, Settings};
 
 pub struct Loaded {
     pub service: Arc<Service>,
     pub model: Identity,
     usual_sampling: SamplingSettings,
     /// The settings that are known without reading the model's files again.
-    description: Map<String, Value>,
+    description: Settings,
 }
 
 impl Loaded {
@@ -41,9 +41,21 @@ impl Loaded {
         })
     }
 
+    /// Also returns the settings that a run records.
+    pub fn answering(self, asking: Asking) -> Result<(Local, Settings)> {
+        let mut settings = asking.settings()?;
+        settings.extend(self.settings(asking.strategy)?);
+        let Self { service, model, .. } = self;
+        let catalog = service.catalog();
+        if asking.is_model_judged {
+            settings.insert("checks".into(), catalog.checks.digest().into());
+        }
+        Ok((Local { service, catalog, model, vti_digest: None, asking }, settings))
+    }
+
     /// What its answers depend on, so that a resumed run can tell that it is the same. This reads
     /// every file of the model again.
-    pub fn settings(&self, strategy: Strategy) -> Result<Map<String, Value>> {
+    pub fn settings(&self, strategy: Strategy) -> Result<Settings> {
         let mut settings = self.description.clone();
         settings.insert(MODEL_FILES.into(), digest_of_files(&self.model.files)?.into());
         if let Strategy::Served { .. } = strategy {

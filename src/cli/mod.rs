@@ -20,17 +20,21 @@ mod labels;
 mod loaded;
 mod logging;
 mod model;
+mod overwrite;
 mod serve;
 mod trial;
 mod tune;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
-use logging::LogFormat;
+use logging::Log;
+
+/// The exit code of a program that SIGPIPE has ended.
+const CLOSED_PIPE: u8 = 141;
 
 /// An OpenAI-compatible server for vision-language models, with Prefill-Time Intervention
 #[derive(Parser)]
@@ -73,16 +77,25 @@ enum Command {
 /// Runs `pti` with this process's arguments and environment.
 pub fn run() -> ExitCode {
     let command = parse();
-    let format =
-        if let Ok(Command::Serve(args)) = &command { args.log_format } else { LogFormat::Text };
-    format.start();
+    let log = match &command {
+        Ok(Command::Serve(args)) => Log::of_server(args.log_format),
+        _ => Log::of_command(),
+    };
     match command.and_then(dispatch) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
+        Err(error) if is_closed_pipe(&error) => CLOSED_PIPE.into(),
         Err(error) => {
-            format.report(&error);
+            log.report(&error);
             ExitCode::FAILURE
         }
     }
+}
+
+/// Whether whatever read the output, such as `head`, has had enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 fn parser() -> clap::Command {
@@ -123,10 +136,10 @@ fn exit_with(error: &clap::Error) -> ! {
     std::process::exit(error.exit_code())
 }
 
-fn dispatch(command: Command) -> Result<()> {
-    match command {
+fn dispatch(command: Command) -> Result<ExitCode> {
+    let done = match command {
         Command::Serve(args) => serve::run(*args),
-        Command::Caption(args) => caption::run(*args),
+        Command::Caption(args) => return caption::run(*args),
         Command::Fit(args) => fit::run(*args),
         Command::Extract(args) => extract::run(args),
         Command::Eval(command) => eval::run(*command),
@@ -140,5 +153,6 @@ fn dispatch(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut Command::command(), "pti", &mut script);
             Ok(std::io::stdout().write_all(&script)?)
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }

@@ -100,9 +100,7 @@ async fn serve(args: Arc<Args>) -> Result<()> {
         anyhow!("cannot listen on {}, port {}: {error}. {advice}", args.host, args.port)
     })?;
     let address = listener.local_addr()?;
-    if !address.ip().to_canonical().is_loopback() && args.api.api_key.is_empty() {
-        tracing::warn!("anyone who can reach {address} can use this server. Set --api-key");
-    }
+    args.api.check_listening_on(address)?;
     let name = args.served_model_name.as_ref().unwrap_or(&args.model.model);
     let app = Arc::new(App::new(args.api.clone(), name.clone())?);
     let connections = Connections::accept(listener, app.clone());

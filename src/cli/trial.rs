@@ -1,14 +1,9 @@
 //! The flags that say how a benchmark's questions are asked, shared by `eval` and `tune`.
 
-use std::collections::HashSet;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use rand::SeedableRng;
-use rand::seq::SliceRandom;
-use rand_chacha::ChaCha8Rng;
-use serde_json::{Map, Value, json};
+use anyhow::{Result, ensure};
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
@@ -16,13 +11,14 @@ use super::labels::LabelArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
 use crate::caption::find_photos;
-use crate::eval::answering::{Answerer, Arm, ArmSpec, Asking, Local, Strategy};
+use crate::eval::answering::{ArmSpec, Asking, Local, Strategy};
 use crate::eval::benchmarks::{Chair, Reader, Truth};
-use crate::eval::{Begun, Item, by_photo, check_photos};
+use crate::eval::photos::{self, Drawn};
+use crate::eval::{Begun, Item};
 use crate::labels::Objects;
 use crate::prompt::{Detail, Message};
-use crate::steering::TUNING_PHOTOS;
-use crate::storage::files::check_folder;
+use crate::storage::Settings;
+use crate::storage::files::{check_folder, digest};
 
 #[derive(clap::Args)]
 pub struct ChairArgs {
@@ -39,8 +35,6 @@ pub struct ChairArgs {
 }
 
 impl ChairArgs {
-    pub const PHOTOS: usize = 500;
-
     pub fn read(&self) -> Result<(Truth, Vec<Item>)> {
         if let Some(folder) = self.labels.bare_folder() {
             check_folder(folder)?;
@@ -161,103 +155,15 @@ impl TrialArgs {
         })
     }
 
-    /// Draws photos at random. Returns the questions about those, and then the spare photos'
-    /// questions, grouped by photo. A larger `--samples` keeps the earlier draw, so a run can grow.
-    pub fn draw(&self, items: &[Item], usual_photos: usize) -> (Vec<Item>, Vec<Vec<Item>>) {
-        let questions = |photo: Vec<usize>| photo.into_iter().map(|at| items[at].clone()).collect();
-        let mut photos: Vec<Vec<Item>> = by_photo(items).into_iter().map(questions).collect();
-        photos.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed));
-        let wanted = self.samples.map_or(usual_photos, NonZeroUsize::get);
-        let spare = photos.split_off(wanted.min(photos.len()));
-        (photos.concat(), spare)
+    pub fn draw(&self, items: &[Item], usual_photos: usize) -> Result<Drawn> {
+        photos::draw(items, self.samples.map_or(usual_photos, NonZeroUsize::get), self.seed)
     }
 
     /// Loads the model. With it come the settings that a run records.
-    pub fn start(
-        &self,
-        asking: Asking,
-        begun: Option<&Begun>,
-    ) -> Result<(Local, Map<String, Value>)> {
+    pub fn start(&self, asking: Asking, begun: Option<&Begun>) -> Result<(Local, Settings)> {
         let loaded = Loaded::new(&self.model.resuming(begun), &self.catalog, &self.engine)?;
-        let mut settings = settings(asking)?;
-        settings.extend(loaded.settings(asking.strategy)?);
-        let Loaded { service, model, .. } = loaded;
-        if asking.is_model_judged {
-            settings.insert("checks".into(), service.catalog().checks.digest().into());
-        }
+        let (local, settings) = loaded.answering(asking)?;
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
-        let vti_digest = vti_file.as_deref().map(crate::storage::files::digest);
-        Ok((Local { catalog: service.catalog(), service, model, vti_digest, asking }, settings))
+        Ok((Local { vti_digest: vti_file.as_deref().map(digest), ..local }, settings))
     }
-}
-
-pub fn settings(asking: Asking) -> Result<Map<String, Value>> {
-    Ok(serde_json::from_value(json!(asking))?)
-}
-
-pub fn make_folder(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder)
-        .with_context(|| format!("cannot make the folder {}", folder.display()))
-}
-
-pub fn check_unique<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
-    let mut seen = HashSet::new();
-    match names.find(|name| !seen.insert(*name)) {
-        Some(name) => bail!("two {what} are named `{name}`"),
-        None => Ok(()),
-    }
-}
-
-/// Leaves out the photos that the arms' directions were made from, which would flatter them.
-pub fn leave_out_made_from(
-    items: &mut Vec<Item>,
-    arms: &[Arm],
-    answerer: &dyn Answerer,
-) -> Result<()> {
-    let digests: HashSet<_> = arms.iter().flat_map(|arm| answerer.photos_behind(arm)).collect();
-    let before = items.len();
-    items.retain(|item| !digests.contains(&*item.digest));
-    ensure!(!items.is_empty(), "the directions were made from these photos. Score them on others");
-    if items.len() < before {
-        tracing::warn!(
-            "leaving out {} questions about photos that the directions were made from",
-            before - items.len()
-        );
-    }
-    Ok(())
-}
-
-/// The digests of the photos that `pti tune` chose the arms' stored strengths on.
-pub fn tuning_photos(arms: &[Arm]) -> HashSet<&str> {
-    let shifts = arms.iter().filter_map(|arm| arm.shift.as_ref());
-    shifts.flat_map(|shift| shift.directions.photos(TUNING_PHOTOS)).collect()
-}
-
-/// Replaces the photos that `pti tune` chose on with `spare` ones, since the best of many strengths
-/// looks better on them than it is. `tune` draws as `eval` does, so merely dropping them could
-/// leave none.
-pub fn replace_tuning_photos(
-    items: &mut Vec<Item>,
-    spare: Vec<Vec<Item>>,
-    arms: &[Arm],
-) -> Result<()> {
-    let digests = tuning_photos(arms);
-    let drawn = by_photo(items).len();
-    items.retain(|item| !digests.contains(&*item.digest));
-    let mut missing = drawn - by_photo(items).len();
-    if missing > 0 {
-        tracing::warn!("leaving out {missing} photos that the strengths were chosen on");
-    }
-    let mut spare = spare.into_iter();
-    while missing > 0
-        && let Some(mut questions) = spare.next()
-    {
-        check_photos(&mut questions)?;
-        if !digests.contains(&*questions[0].digest) {
-            items.extend(questions);
-            missing -= 1;
-        }
-    }
-    ensure!(!items.is_empty(), "the strengths were chosen on these photos. Score them on others");
-    Ok(())
 }

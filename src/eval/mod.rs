@@ -3,28 +3,28 @@
 pub mod answering;
 pub mod benchmarks;
 mod comparison;
+mod conclusion;
 mod marks;
+pub mod photos;
 mod report;
 mod run;
 pub mod saved;
-pub mod tuning;
 mod verdict;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use comparison::Comparison;
+pub use conclusion::{Conclusion, USUAL_F1_LOSS};
 pub use marks::Marks;
 pub use report::Report;
-pub use run::{Begun, MODEL_FILES, Run};
+pub use run::{Begun, Run};
 pub use verdict::{FEWEST_PHOTOS, Finding};
 
-use crate::prompt::ImageFile;
-use crate::storage::files::digest;
 use crate::verify::Verification;
 
 /// One question about one photo.
@@ -35,7 +35,7 @@ pub struct Item {
     pub question: String,
     /// The index of its right answer among the benchmark's truths.
     pub truth: usize,
-    /// A digest of the photo's bytes. It is empty until [`check_photos`] has read them.
+    /// A digest of the photo's bytes. It is empty until [`photos::check`] has read them.
     pub digest: String,
 }
 
@@ -83,19 +83,10 @@ pub fn by_photo(items: &[Item]) -> Vec<Vec<usize>> {
     groups
 }
 
-/// Reads each photo's header and fills in its digest, so that a missing or unreadable photo is
-/// named before the long work starts.
-pub fn check_photos(items: &mut [Item]) -> Result<()> {
-    for group in by_photo(items) {
-        let path = &items[group[0]].photo;
-        let read = || {
-            let bytes = std::fs::read(path)?;
-            let digest = digest(&bytes);
-            ImageFile::pages(bytes, ImageFile::MOST_PIXELS)?.try_for_each(|page| page.map(drop))?;
-            anyhow::Ok(digest)
-        };
-        let digest = read().with_context(|| format!("cannot use the photo {}", path.display()))?;
-        group.into_iter().for_each(|index| items[index].digest.clone_from(&digest));
+pub fn check_unique<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.find(|name| !seen.insert(*name)) {
+        Some(name) => bail!("two {what} are named `{name}`"),
+        None => Ok(()),
     }
-    Ok(())
 }

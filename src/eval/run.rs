@@ -4,30 +4,23 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::answering::Asking;
-use super::{Item, Reply};
-use crate::storage::files;
+use super::{Item, Reply, Report};
 use crate::storage::journal::Journal;
+use crate::storage::{Settings, check_same, check_settings, files};
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "run.json";
 const ANSWERS: &str = "answers.jsonl";
 
-/// The setting that has a digest of the model's weights, configs, tokenizer and template. A run
-/// from an earlier release lacks it, and takes it on when it is resumed.
-pub const MODEL_FILES: &str = "model_files";
-
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u32,
-    /// Whether an arm with only a method or a check gets the stored strengths, as a request does.
-    #[serde(default)]
-    shifts_as_requests: bool,
-    settings: Map<String, Value>,
+    settings: Settings,
     arms: Map<String, Value>,
 }
 
@@ -53,8 +46,7 @@ pub struct Begun {
 impl Begun {
     /// `None` unless the folder holds a run with some answers.
     pub fn of_run(folder: &Path) -> Option<Self> {
-        std::fs::metadata(folder.join(ANSWERS)).ok().filter(|file| file.len() > 0)?;
-        Self::read(&folder.join(MANIFEST))
+        Self::read(&folder.join(MANIFEST)).filter(|_| files::has_contents(&folder.join(ANSWERS)))
     }
 
     /// From the `settings` of a JSON file. A fault in it is reported when the work is opened.
@@ -73,31 +65,13 @@ pub struct Run {
 
 impl Run {
     /// Starts a run, or resumes the one in `folder` if it has the same settings.
-    pub fn open(folder: &Path, settings: Map<String, Value>) -> Result<Self> {
+    pub fn open(folder: &Path, settings: Settings) -> Result<Self> {
+        let stored = Self::claim(folder)?;
         let (journal, entries) = Journal::open::<Entry>(&folder.join(ANSWERS))?;
-        let path = folder.join(MANIFEST);
-        let mut manifest = Manifest {
-            format_version: FORMAT_VERSION,
-            shifts_as_requests: true,
-            settings,
-            arms: Map::new(),
-        };
-        if !entries.is_empty() {
-            let old: Manifest = files::read_json(&path)?;
-            let version = old.format_version;
-            ensure!(
-                version == FORMAT_VERSION,
-                "{} has format version {version}, and this release reads version {FORMAT_VERSION}",
-                path.display()
-            );
-            let added = manifest.settings.keys().filter(|name| *name != MODEL_FILES);
-            for name in old.settings.keys().chain(added) {
-                let [old, new] =
-                    [&old, &manifest].map(|own| own.settings.get(name).unwrap_or(&Value::Null));
-                check_same(folder, name, old, new)?;
-            }
-            manifest.arms = old.arms;
-            manifest.shifts_as_requests = old.shifts_as_requests;
+        let mut manifest = Manifest { format_version: FORMAT_VERSION, settings, arms: Map::new() };
+        if let Some(stored) = stored.filter(|_| !entries.is_empty()) {
+            check_settings(folder, stored.settings, &manifest.settings)?;
+            manifest.arms = stored.arms;
         }
         let entries =
             entries.into_iter().map(|entry| ((entry.arm.clone(), entry.id.clone()), entry));
@@ -107,6 +81,38 @@ impl Run {
             journal,
             entries: Mutex::new(entries.collect()),
         })
+    }
+
+    /// Makes the folder, and refuses one in which a run would write over anything else. Called
+    /// before the model loads.
+    pub fn prepare(folder: &Path) -> Result<()> {
+        Self::claim(folder).map(drop)
+    }
+
+    fn claim(folder: &Path) -> Result<Option<Manifest>> {
+        Report::claim(folder)?;
+        let [path, answers] = [MANIFEST, ANSWERS].map(|name| folder.join(name));
+        if !files::has_contents(&path) {
+            ensure!(
+                !files::has_contents(&answers),
+                "{} is not a run's, since it has no {MANIFEST} beside it. Choose another --out",
+                answers.display()
+            );
+            return Ok(None);
+        }
+        let stored: Manifest =
+            files::read_json(&path).context("--out holds no run. Choose another")?;
+        let version = stored.format_version;
+        ensure!(
+            version == FORMAT_VERSION,
+            "{} has format version {version}, and this release reads version {FORMAT_VERSION}",
+            path.display()
+        );
+        Ok(Some(stored))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Arms may be added to a run, but a name keeps its meaning.
@@ -123,11 +129,7 @@ impl Run {
         self.manifest.arms.get(name)
     }
 
-    pub fn shifts_as_requests(&self) -> bool {
-        self.manifest.shifts_as_requests
-    }
-
-    pub fn settings(&self) -> &Map<String, Value> {
+    pub fn settings(&self) -> &Settings {
         &self.manifest.settings
     }
 
@@ -158,13 +160,4 @@ impl Run {
 
 fn input(item: &Item) -> String {
     files::digest([&*item.digest, &item.question].concat().as_bytes())
-}
-
-fn check_same(folder: &Path, name: &str, old: &Value, new: &Value) -> Result<()> {
-    ensure!(
-        old == new,
-        "{} holds a run in which {name} was {old}, and now it is {new}. Choose another --out",
-        folder.display()
-    );
-    Ok(())
 }

@@ -3,52 +3,38 @@
 //! ones, and to end an answer once nothing new is likely.
 
 mod adam;
-pub mod confirmation;
 mod documents;
 mod endings;
 mod exercises;
 mod learner;
+mod material;
 mod rewards;
+mod rounds;
 mod teacher;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rand::SeedableRng;
-use rand::seq::SliceRandom;
-use rand_chacha::ChaCha8Rng;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-use tokio::sync::Semaphore;
 
-use crate::eval::benchmarks::Chair;
-use crate::eval::{Item, MODEL_FILES};
+use crate::eval::answering::{Extras, Local};
+use crate::eval::benchmarks::Truth;
+use crate::eval::{Begun, Conclusion, Run, USUAL_F1_LOSS};
 use crate::prompt::Prompt;
-use crate::service::{self, Service};
-use crate::steering::{Directions, FINGERPRINT, PHOTOS, Shift, Strengths};
-use crate::storage::files;
-use crate::support::parallel::map_in_parallel;
-use crate::support::progress::Progress;
-use adam::Adam;
+use crate::steering::Shift;
+use crate::storage::{Output, Settings};
 use endings::Ending;
 pub use learner::Learner;
+pub use material::Material;
 use rewards::Reward;
-use teacher::Sitting;
-pub use teacher::Teacher;
+use rounds::Rounds;
+use teacher::Teacher;
 
-const PHOTOS_IN_A_ROUND: usize = 80;
-const PHOTOS_IN_A_STEP: usize = 3;
-
-/// The rate holds for the first third of the rounds, and then falls evenly toward zero.
-const LEARNING_RATE: f32 = 0.004;
-
-const STATE_VERSION: u32 = 1;
+/// In a fit's folder, what it resumes from.
+const STATE: &str = "state.json";
 
 /// An answer that the model gave, with what is to change in it.
 pub struct Lesson {
@@ -67,172 +53,61 @@ pub struct Lesson {
 }
 
 pub struct Fit<'a> {
-    pub teacher: Teacher<'a>,
+    pub local: &'a Local,
     pub learner: &'a Learner,
-    pub photos: &'a [Item],
-    /// Weighted directions to go on from, in place of zeros.
-    pub start: Option<&'a Directions>,
+    pub truth: &'a Truth,
+    pub material: &'a Material,
     pub rounds: usize,
-    pub seed: u64,
-}
-
-/// All that a killed fit needs to go on.
-#[derive(Deserialize, Serialize)]
-struct SavedFit {
-    format_version: u32,
-    settings: Map<String, Value>,
-    rounds_done: usize,
-    adam: Adam,
 }
 
 impl Fit<'_> {
-    /// Saves the state at `path` after each round, and resumes a saved one with the same
-    /// `settings`.
-    pub fn run(&self, path: &Path, settings: Map<String, Value>) -> Result<Directions> {
-        let mut state = self.resume(path, settings)?;
-        let rounds_left = self.rounds.saturating_sub(state.rounds_done);
-        // Each photo counts twice: once when it is captioned, and once when it is learned from.
-        let progress = Progress::new(2 * rounds_left * self.round_size(), "passes over a photo");
-        while state.rounds_done < self.rounds {
-            let by_photo = self.lessons(state.rounds_done, &state.adam, &progress)?;
-            progress.hidden(|| self.log_scores(state.rounds_done, &by_photo));
-            self.learn(&by_photo, self.rate(state.rounds_done), &mut state.adam, &progress)?;
-            state.rounds_done += 1;
-            files::write(path, &serde_json::to_vec(&state)?)?;
-        }
-        Ok(self.directions(&state.adam))
+    /// `None` unless the folder holds a fit.
+    pub fn begun_in(folder: &Path) -> Option<Begun> {
+        Begun::read(&folder.join(STATE))
     }
 
-    /// The photos that the rounds reach. If they are too few for one pass, some are left over.
-    pub fn learned_from(&self) -> BTreeSet<&str> {
-        let count = (self.rounds * self.round_size()).min(self.photos.len());
-        let reached = (0..count).map(|number| &*self.photo(number).digest);
-        reached.chain(self.start.iter().flat_map(|start| start.photos(PHOTOS))).collect()
-    }
-
-    fn resume(&self, path: &Path, settings: Map<String, Value>) -> Result<SavedFit> {
-        let shape = self.learner.0.identity.shape;
-        if !path.exists() {
-            let mut adam = Adam::new(shape);
-            if let Some(start) = self.start {
-                adam.weights = start.vectors.concat();
-            }
-            return Ok(SavedFit { format_version: STATE_VERSION, settings, rounds_done: 0, adam });
-        }
-        let state: SavedFit = files::read_json(path)?;
-        let file = path.display();
-        ensure!(state.format_version == STATE_VERSION, "{file} is from a later release");
-        for name in settings.keys().chain(state.settings.keys()) {
-            let saved = state.settings.get(name);
+    /// Learns, confirms and stores the directions. `settings` are those of the model and of asking
+    /// it. Returns what to print.
+    pub fn run(&self, folder: &Path, mut settings: Settings, output: &Output) -> Result<String> {
+        let &Self { local, learner, truth, material, rounds } = self;
+        let Material { photos, held_back, documents, start, seed } = material;
+        if let Some(start) = start {
+            let shape = local.model.shape;
             ensure!(
-                saved == settings.get(name) || saved.is_none() && name == MODEL_FILES,
-                "{file} holds a fit with other `{name}`. Choose another --out"
+                start.shape == shape,
+                "--from is for {}, and the model has {shape}",
+                start.shape
             );
         }
-        ensure!(state.adam.fits(shape), "{file} is damaged");
-        tracing::info!("{} of {} rounds are saved", state.rounds_done, self.rounds);
-        Ok(SavedFit { settings, ..state })
-    }
+        let labels = match truth {
+            Truth::Labels(chair) => Some(&**chair),
+            Truth::Model => None,
+        };
+        settings.insert("benchmark".into(), truth.benchmark_name().into());
+        settings.insert("checks".into(), local.catalog.checks.digest().into());
+        settings.insert("rounds".into(), rounds.into());
+        settings.extend(material.settings(labels)?);
+        let mut run = Run::open(folder, settings.clone())?;
 
-    fn round_size(&self) -> usize {
-        PHOTOS_IN_A_ROUND.min(self.photos.len())
-    }
+        tracing::info!("learning from {} photos, in {rounds} rounds", photos.len());
+        let teacher = Teacher { service: &local.service, labels, asking: local.asking, documents };
+        let rounds =
+            Rounds { teacher, learner, photos, start: start.as_ref(), count: rounds, seed: *seed };
+        let directions = rounds.run(&folder.join(STATE), settings)?;
 
-    fn rate(&self, round: usize) -> f32 {
-        let share_left = 1.0 - round as f32 / self.rounds as f32;
-        LEARNING_RATE * (1.5 * share_left).min(1.0)
-    }
-
-    /// The photos come in a new order on each pass over them.
-    fn photo(&self, number: usize) -> &Item {
-        let pass = (number / self.photos.len()) as u64;
-        let mut order = Vec::from_iter(self.photos);
-        order.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed.wrapping_add(pass)));
-        order[number % self.photos.len()]
-    }
-
-    /// The round's lessons, grouped by photo. Photos are asked about in parallel, so that the
-    /// engine can batch them.
-    fn lessons(&self, round: usize, adam: &Adam, progress: &Progress) -> Result<Vec<Vec<Lesson>>> {
-        let shift = &Shift::stored("fitted".into(), self.directions(adam));
-        let numbers = round * self.round_size()..(round + 1) * self.round_size();
-        let sitting = |number| Sitting { item: self.photo(number), number, shift };
-        let teacher = &self.teacher;
-        let permits = Semaphore::new(Service::READ_AT_ONCE);
-        let at_once = teacher.service.most_sequences();
-        map_in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
-            let photo = sitting.item.photo.display();
-            let own = service::wait_for(teacher.lessons(sitting, &permits));
-            progress.advance();
-            own.with_context(|| format!("cannot learn from {photo}"))
-        })
-    }
-
-    /// Shows a fit that goes astray long before it is confirmed.
-    fn log_scores(&self, round: usize, by_photo: &[Vec<Lesson>]) {
-        let Some(chair) = self.teacher.labels else { return };
-        let captions = (round * self.round_size()..).zip(by_photo).map(|(number, lessons)| {
-            tracing::debug!("{}: {:?}", self.photo(number).id, lessons[0].text);
-            chair.caption(self.photo(number), &lessons[0].text)
-        });
-        let captions = Vec::from_iter(captions);
-        let scores = chair.cut(&captions, &Vec::from_iter(0..captions.len()), usize::MAX);
-        let shown =
-            [Chair::SENTENCES, Chair::RECALL, Chair::LENGTH, Chair::UNDERCOUNT, Chair::VAGUE];
-        let shown =
-            scores.iter().filter(|(name, score)| shown.contains(&&**name) && !score.is_nan());
-        let scores = Vec::from_iter(shown.map(|(name, score)| format!("{name} {score:.0}")));
-        tracing::info!("round {} begins with {}", round + 1, scores.join(", "));
-    }
-
-    fn learn(
-        &self,
-        by_photo: &[Vec<Lesson>],
-        rate: f32,
-        adam: &mut Adam,
-        progress: &Progress,
-    ) -> Result<()> {
-        for photos in by_photo.chunks(PHOTOS_IN_A_STEP) {
-            let mut lessons = Vec::from_iter(photos.iter().flatten());
-            // The longest go first, so that the threads finish together.
-            lessons.sort_by_key(|lesson| {
-                Reverse(lesson.prompt.tokens.len() + 3 * lesson.answer.len())
-            });
-            let gradients = map_in_parallel(&lessons, self.learner.lessons_at_once(), |lesson| {
-                Ok(self.learner.gradient(lesson, &adam.weights)?)
-            })?;
-            let mut sum = vec![0.0; adam.weights.len()];
-            for gradient in gradients {
-                sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
+        let learned_from = rounds.learned_from();
+        let unreached = photos.iter().filter(|item| !learned_from.contains(&*item.digest));
+        let unseen = Vec::from_iter(held_back.iter().chain(unreached).cloned());
+        let shift = Shift::stored("fitted".into(), directions.clone());
+        let arm = local.arm(shift.name.clone(), Some(shift), Extras::default());
+        let conclusion =
+            Conclusion::reach(local, &mut run, truth, &unseen, Some(&arm), USUAL_F1_LOSS)?;
+        let outcome = match conclusion.shortfall {
+            None => format!("The fit beat the controls on {} other photos.", unseen.len()),
+            Some(why) => {
+                format!("The fit was not confirmed on {} other photos: {why}.", unseen.len())
             }
-            photos.iter().for_each(|_| progress.advance());
-            let Learner(model) = self.learner;
-            adam.step(&sum, rate, model.identity.shape, model.rotated_pairs());
-        }
-        Ok(())
-    }
-
-    fn directions(&self, adam: &Adam) -> Directions {
-        let model = &self.learner.0.identity;
-        let size = adam.weights.len() / 4;
-        let digests = Vec::from_iter(self.learned_from());
-        let method = if self.teacher.labels.is_some() { "fit" } else { "fit, with no labels" };
-        Directions {
-            shape: model.shape,
-            vectors: std::array::from_fn(|index| adam.weights[index * size..][..size].into()),
-            is_weighted: true,
-            strengths: Strengths::ONES,
-            model: model.name.clone(),
-            provenance: BTreeMap::from_iter(
-                [
-                    (FINGERPRINT.into(), model.fingerprint.clone()),
-                    (PHOTOS.into(), digests.join(" ")),
-                    ("method".into(), method.into()),
-                    ("rounds".into(), self.rounds.to_string()),
-                ]
-                .into_iter()
-                .chain(self.start.map(|start| ("from".into(), start.digest()))),
-            ),
-        }
+        };
+        conclusion.store(directions, outcome, output)
     }
 }

@@ -3,16 +3,19 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::adam::Adam;
 use super::rewards::Spotter;
+use super::rounds::LEARNING_RATE;
 use super::*;
 use crate::eval::benchmarks::{Chair, Reader};
 use crate::kernels::{self, BLOCK_TOKENS, Kernels, Logprobs, Precision, Segment, differentiable};
 use crate::labels::{Labels, Objects};
 use crate::model::{self, Batch, Options};
 use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
-use crate::steering::length;
+use crate::steering::{Directions, Strengths, length};
+use crate::storage::files;
 use crate::verify::Names;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -219,8 +222,8 @@ fn rewards(
         draws[place].top.push((token(byte), -100.0));
     }
     let labels = labelled.map(|_| (&chair, &items[0]));
-    let namings =
-        Spotter { labels, names: &Names::default(), vocabulary: &vocabulary }.read(&draws);
+    let names = &Names::default();
+    let namings = Spotter { labels, names, vocabulary: &vocabulary }.read(&draws);
     let question = |&(thing, confidence)| (format!("Does the image contain {thing}?"), confidence);
     let confidences = HashMap::from_iter(confidences.iter().map(question));
     assert_eq!(namings.questions(), confidences.keys().cloned().collect());

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -88,6 +88,12 @@ impl Labels {
     pub fn from_coco(folder: &Path, instances: &Path) -> Result<Self> {
         let File::<Instance> { images, annotations, categories, info } = read_json(instances)?;
         ensure!(!images.is_empty(), "{} lists no `images`", instances.display());
+        check_ids(instances, "photos", images.iter().map(|image| (&image.id, &image.file_name)))?;
+        // Merged files repeat their categories, which does no harm where the names agree.
+        let distinct = HashSet::<_>::from_iter(
+            categories.iter().map(|category| (&category.id, &category.name)),
+        );
+        check_ids(instances, "categories", distinct.into_iter())?;
         let indexes: HashMap<_, _> =
             categories.iter().map(|category| &category.id).zip(0..).collect();
         let names = class_names(&categories, &annotations);
@@ -122,6 +128,7 @@ impl Labels {
     /// A photo is found by its file's name where the captions list that, and else by its id.
     pub fn add_captions(&mut self, path: &Path) -> Result<()> {
         let File::<Caption> { images, annotations, .. } = read_json(path)?;
+        check_ids(path, "photos", images.iter().map(|image| (&image.id, &image.file_name)))?;
         let ids: HashMap<_, _> = images.iter().map(|image| (image.name(), &image.id.0)).collect();
         let mut texts = HashMap::<String, Vec<String>>::new();
         for Caption { image_id, caption } in annotations {
@@ -151,6 +158,20 @@ impl Object {
                 Region::Relative(points.iter().zip(sides).map(|(at, side)| at / side).collect());
         }
     }
+}
+
+fn check_ids<'a>(
+    file: &Path,
+    what: &str,
+    named: impl Iterator<Item = (&'a Id, &'a String)>,
+) -> Result<()> {
+    let mut names = HashMap::new();
+    for (Id(id), name) in named {
+        if let Some(other) = names.insert(id, name) {
+            bail!("in {}, two {what} have the id {id}: `{other}` and `{name}`", file.display());
+        }
+    }
+    Ok(())
 }
 
 /// Roboflow adds a category over the others, which no object has. Its name is left empty.

@@ -72,6 +72,11 @@ impl Spec {
 }
 
 impl Methods {
+    /// The digests of the photos that VTI's directions were made from.
+    pub fn vti_photos(&self) -> impl Iterator<Item = &str> {
+        self.vti.iter().flat_map(|directions| &directions.photos).map(String::as_str)
+    }
+
     pub fn check(&self, spec: &Spec) -> Result<()> {
         match spec {
             Spec::Pai(_) if self.is_recurrent => bail!(

@@ -70,7 +70,8 @@ impl<'a> Source<'a> {
         T::deserialize(config).context("cannot read its image settings")
     }
 
-    /// From `tokenizer.json`. The tokenizer's own end token ends a turn too.
+    /// From `tokenizer.json`. The tokenizer's own end token ends a turn too, and so do those of
+    /// `generation_config.json`.
     pub fn vocabulary(&self, placeholder: &str, turn_ends: &[&str]) -> Result<Vocabulary> {
         if self.options.random_weights {
             return Vocabulary::stand_in(placeholder, stand_in::vocabulary_size(&self.config));
@@ -83,11 +84,19 @@ impl<'a> Source<'a> {
             start: token("bos_token"),
             turn_ends: &[&[end], turn_ends].concat(),
         };
-        Vocabulary::from_tokenizer(
+        let vocabulary = Vocabulary::from_tokenizer(
             &self.checkpoint.file("tokenizer.json")?,
             specials,
             config["add_bos_token"].as_bool(),
-        )
+        )?;
+        // A fault in that file is reported where its sampling is read.
+        let generation =
+            super::generation_config(&self.options.name, self.options.revision.as_deref());
+        let ends = match generation.unwrap_or_default().get("eos_token_id") {
+            Some(Value::Array(several)) => several.clone(),
+            one => Vec::from_iter(one.cloned()),
+        };
+        Ok(vocabulary.with_turn_ends(ends.iter().filter_map(|id| id.as_u64()?.try_into().ok())))
     }
 
     /// The user's template, or else `ours`, or else the checkpoint's. A family passes `ours` if its
@@ -100,8 +109,9 @@ impl<'a> Source<'a> {
             }
             (None, Some(ours)) => ours.into(),
             (None, None) => {
+                // In the order that transformers prefers them.
                 let own =
-                    self.checkpoint.first_of(&["chat_template.jinja", "chat_template.json"])?;
+                    self.checkpoint.first_of(&["chat_template.json", "chat_template.jinja"])?;
                 read_template(
                     &own.map_or_else(|| self.checkpoint.file("tokenizer_config.json"), Ok)?,
                 )?

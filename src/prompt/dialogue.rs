@@ -25,6 +25,8 @@ pub struct Turn<'a> {
 
 pub enum Part<'a> {
     Text(Cow<'a, str>),
+    /// Our own text, in which tags count.
+    Markup(&'static str),
     Image,
 }
 
@@ -80,7 +82,7 @@ impl<'a> Dialogue<'a> {
     pub fn least_bytes(&self) -> usize {
         let text = |part: &Part| match part {
             Part::Text(text) => text.len(),
-            Part::Image => 0,
+            Part::Markup(_) | Part::Image => 0,
         };
         let parts: usize = self.turns.iter().flat_map(|turn| &turn.parts).map(text).sum();
         let calls = self.turns.iter().flat_map(|turn| &turn.calls);
@@ -96,11 +98,11 @@ impl<'a> Dialogue<'a> {
         };
         for turn in &mut self.turns {
             for call in std::mem::take(&mut turn.calls) {
-                turn.add("\n", style.spell(&call.name, &json(&call.arguments)));
+                turn.add_call(style, &call.name, &json(&call.arguments));
             }
             if turn.role == Role::Tool {
-                turn.parts.insert(0, Part::Text(before_result.into()));
-                turn.parts.extend(after_result.map(|text| Part::Text(text.into())));
+                turn.parts.insert(0, Part::Markup(before_result));
+                turn.parts.extend(after_result.map(Part::Markup));
             }
         }
         self.give_to_user(|_, role| role == Role::Tool, "\n");
@@ -119,15 +121,15 @@ impl<'a> Dialogue<'a> {
             let question = parts.iter().take_while(|part| matches!(part, Part::Image)).count();
             return parts.insert(question, Part::Text(text.into()));
         }
-        let example = style.spell("NAME", "ARGUMENTS");
         let text = format!(
             "You can call these functions:\n<tools>\n{list}\n</tools>\n\n\
-             Write each call like this, with its arguments as a JSON object:\n{example}"
+             Write each call like this, with its arguments as a JSON object:"
         );
         if self.turns.first().is_none_or(|turn| turn.role != Role::System) {
             self.turns.insert(0, Turn::empty(Role::System));
         }
         self.turns[0].add("\n\n", text);
+        self.turns[0].add_call(style, "NAME", "ARGUMENTS");
     }
 
     fn move_system_messages(&mut self, abilities: Abilities) {
@@ -187,6 +189,15 @@ impl Turn<'_> {
             separator,
             Self { parts: vec![Part::Text(text.into())], ..Self::empty(self.role) },
         );
+    }
+
+    fn add_call(&mut self, style: CallStyle, name: &str, arguments: &str) {
+        let call = Part::Text(CallStyle::Bare.spell(name, arguments).into());
+        let parts = match style.tags() {
+            ["", ""] => vec![call],
+            [open, close] => vec![Part::Markup(open), call, Part::Markup(close)],
+        };
+        self.join("\n", Self { parts, ..Self::empty(self.role) });
     }
 
     fn join(&mut self, separator: &'static str, next: Self) {

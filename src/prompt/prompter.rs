@@ -91,17 +91,11 @@ impl Prompter {
         let placeholder = self.vocabulary.text(self.vocabulary.placeholder);
         for part in messages.iter().flat_map(|message| &message.content) {
             let Content::Image(picture, detail) = part else { continue };
-            let arrange =
-                |pixels: &_| self.layout.arrange(pixels, *detail, &placeholder).map(Arc::new);
-            let arrangement = match picture {
-                Picture::Pixels(pixels) => arrange(pixels),
-                Picture::Encoded(file) => file.unpack().and_then(|pixels| arrange(&pixels)),
-                Picture::Arranged(known) => Ok(known.clone()),
-            };
+            let arrangement = self.arrange(picture, *detail);
             let number = arrangements.len() + 1;
             let arrangement =
                 arrangement.map_err(|cause| PromptError::Picture { number, cause })?;
-            fewest_tokens += arrangement.cuts.iter().map(|cut| cut.tokens).sum::<usize>();
+            fewest_tokens += arrangement.tokens();
             self.check_length(fewest_tokens)?;
             arrangements.push(arrangement);
         }
@@ -115,6 +109,27 @@ impl Prompter {
         }
         let tiles = self.place_tiles(&tokens, &arrangements);
         Ok((self.prompt(tokens, tiles), arrangements))
+    }
+
+    pub fn arrange(
+        &self,
+        picture: &Picture,
+        detail: Detail,
+    ) -> Result<Arc<Arrangement>, PictureError> {
+        let placeholder = self.vocabulary.text(self.vocabulary.placeholder);
+        let arrange = |pixels: &_| self.layout.arrange(pixels, detail, &placeholder).map(Arc::new);
+        match picture {
+            Picture::Pixels(pixels) => arrange(pixels),
+            Picture::Encoded(file) => arrange(&file.unpack()?),
+            Picture::Arranged(known) => Ok(known.clone()),
+        }
+    }
+
+    /// A lower bound that takes no rendering.
+    pub fn fewest_text_tokens(&self, messages: &[Message]) -> usize {
+        let length = |part: &Content| if let Content::Text(text) = part { text.len() } else { 0 };
+        self.vocabulary
+            .fewest_tokens(messages.iter().flat_map(|message| &message.content).map(length).sum())
     }
 
     /// A prompt with no chat template. The result may have no tokens.

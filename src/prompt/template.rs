@@ -125,10 +125,12 @@ impl ChatTemplate {
     }
 
     fn message(&self, turn: &Turn) -> Value {
-        let mut parts = Vec::from_iter(turn.parts.iter().map(|part| self.part(part)));
+        // Templates cut earlier answers at a thought's tags, so there those stay outside the fences.
+        let exposed = if turn.role == Role::Assistant { &thought::TAGS[..] } else { &[] };
+        let mut parts = Vec::from_iter(turn.parts.iter().map(|part| self.part(part, exposed)));
         // Templates read a message's first part without checking that there is one.
         if parts.is_empty() {
-            parts.push(self.part(&Part::Text("".into())));
+            parts.push(self.part(&Part::Markup(""), &[]));
         }
         let mut message = json!({"role": turn.role, "content": parts});
         if let Some(thought) = turn.thought {
@@ -147,10 +149,10 @@ impl ChatTemplate {
         message
     }
 
-    fn part(&self, part: &Part) -> Value {
+    fn part(&self, part: &Part, exposed: &[&str]) -> Value {
         match part {
-            // Templates cut earlier answers at a thought's tags, so those stay outside the fences.
-            Part::Text(text) => json!({"type": "text", "text": self.fence(text, &thought::TAGS)}),
+            Part::Text(text) => json!({"type": "text", "text": self.fence(text, exposed)}),
+            Part::Markup(text) => json!({"type": "text", "text": text}),
             Part::Image => json!({"type": "image"}),
         }
     }
@@ -243,7 +245,7 @@ mod tests {
     use super::*;
 
     fn render(source: &str, text: &str) -> Result<Vec<Piece>, PromptError> {
-        let message = Message { role: Role::User, content: vec![Content::Text(text.into())] };
+        let message = Message { role: Role::Assistant, content: vec![Content::Text(text.into())] };
         let template = ChatTemplate::new(source, "<s>", "</s>").unwrap();
         template.render(&Dialogue::new(&[message], Abilities::ALL, CallStyle::Bare))
     }

@@ -55,11 +55,16 @@ impl Options {
         self.verify.as_ref().is_some_and(|verify| verify.action == Action::Rewrite)
     }
 
+    /// How to read a picture whose own `detail` is this.
+    pub fn detail_for(&self, own: Detail) -> Detail {
+        if own == Detail::Auto { self.detail } else { own }
+    }
+
     /// Fills in what the messages leave open.
     fn complete(&self, messages: &mut Vec<Message>) {
         for content in messages.iter_mut().flat_map(|message| &mut message.content) {
-            if let Content::Image(_, detail @ Detail::Auto) = content {
-                *detail = self.detail;
+            if let Content::Image(_, detail) = content {
+                *detail = self.detail_for(*detail);
             }
         }
         if let Some(text) = &self.system_prompt
@@ -251,7 +256,7 @@ impl Job {
     }
 
     fn limit(&self) -> Option<usize> {
-        if let Some(Limit::Tokens(count)) = self.options.limit { Some(count) } else { None }
+        self.options.limit.and_then(Limit::tokens)
     }
 
     /// For a measurement, whose limit must not fall.

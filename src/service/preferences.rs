@@ -2,7 +2,6 @@
 //! checkpoint each say some of it, and [`Catalog::settle`](super::Catalog::settle) decides.
 
 use anyhow::Result;
-use serde::Serialize;
 use serde_json::Value;
 
 use super::SamplingSettings;
@@ -46,7 +45,7 @@ pub enum Switch<T> {
 }
 
 /// A limit on an answer's tokens.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy)]
 pub enum Limit {
     Tokens(usize),
     /// The answer may fill the context, even by repeating itself.
@@ -77,6 +76,12 @@ impl Preferences {
             detail: self.detail.or(base.detail),
             system_prompt: self.system_prompt.or(base.system_prompt),
         }
+    }
+}
+
+impl Limit {
+    pub fn tokens(self) -> Option<usize> {
+        if let Self::Tokens(count) = self { Some(count) } else { None }
     }
 }
 

@@ -15,9 +15,10 @@ use super::Strengths;
 use crate::kernels::CacheShape;
 use crate::storage::files;
 
-/// A file takes the oldest version that can hold it, so that older releases open what they can.
-const FORMAT_VERSION: &str = "1";
-const WEIGHTED_FORMAT_VERSION: &str = "2";
+const FORMAT_VERSION: &str = "3";
+
+/// The metadata key that says whether each head's length is its weight.
+const WEIGHTED: &str = "weighted";
 
 /// The greatest length of a head's direction, where that is its weight.
 pub const MOST_WEIGHT: f32 = 4.0;
@@ -63,16 +64,11 @@ impl Directions {
             SafeTensors::read_metadata(bytes).context("it is not a safetensors file")?;
         let mut provenance: BTreeMap<_, _> =
             header.metadata().clone().into_iter().flatten().collect();
+        migrate(&mut provenance)?;
         let mut take = |key: &str| {
             provenance.remove(key).with_context(|| format!("its metadata has no `{key}`"))
         };
-        let version = take("format_version")?;
-        ensure!(!version.starts_with("vti"), "it is VTI's file, which only --vti-directions takes");
-        ensure!(
-            [FORMAT_VERSION, WEIGHTED_FORMAT_VERSION].contains(&&*version),
-            "it has format version {version}, and this release reads up to {WEIGHTED_FORMAT_VERSION}"
-        );
-        let is_weighted = version == WEIGHTED_FORMAT_VERSION;
+        let is_weighted: bool = take(WEIGHTED)?.parse().context("its `weighted` is invalid")?;
         let model = take("model")?;
         let strengths = take("strengths")?.parse().context("its `strengths` are invalid")?;
 
@@ -158,8 +154,8 @@ impl Directions {
 
     fn serialize(&self) -> Result<Vec<u8>> {
         let mut metadata: HashMap<_, _> = self.provenance.clone().into_iter().collect();
-        let version = if self.is_weighted { WEIGHTED_FORMAT_VERSION } else { FORMAT_VERSION };
-        metadata.insert("format_version".into(), version.into());
+        metadata.insert("format_version".into(), FORMAT_VERSION.into());
+        metadata.insert(WEIGHTED.into(), self.is_weighted.to_string());
         metadata.insert("model".into(), self.model.clone());
         metadata.insert("strengths".into(), serde_json::to_string(&self.strengths)?);
         let tensors = self.named().map(|(name, vector)| {
@@ -173,6 +169,23 @@ impl Directions {
     pub fn named(&self) -> impl Iterator<Item = (&'static str, &[f32])> {
         TENSORS.into_iter().zip(self.vectors.iter().map(Arc::as_ref))
     }
+}
+
+/// Brings metadata of any format version to the present one's form, and takes the version out.
+fn migrate(metadata: &mut BTreeMap<String, String>) -> Result<()> {
+    let version =
+        metadata.remove("format_version").context("its metadata has no `format_version`")?;
+    match &*version {
+        "1" | "2" => _ = metadata.insert(WEIGHTED.into(), (version == "2").to_string()),
+        FORMAT_VERSION => {}
+        _ if version.starts_with("vti") => {
+            bail!("it is VTI's file, which only --vti-directions takes")
+        }
+        _ => {
+            bail!("it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+        }
+    }
+    Ok(())
 }
 
 pub fn length(vector: &[f32]) -> f32 {
@@ -228,9 +241,18 @@ mod tests {
     }
 
     #[test]
+    fn a_version_3_file_says_whether_it_is_weighted() {
+        let [second, third] = [
+            &include_bytes!("../../tests/fixtures/formats/directions-2.safetensors")[..],
+            include_bytes!("../../tests/fixtures/formats/directions-3.safetensors"),
+        ];
+        assert_eq!(Directions::parse(third).unwrap(), Directions::parse(second).unwrap());
+    }
+
+    #[test]
     fn a_faulty_file_is_refused_with_the_cause() {
         let cases: [(&[u8], &[u8], &str); 7] = [
-            (br#"version":"1""#, br#"version":"3""#, "format version 3"),
+            (br#"version":"1""#, br#"version":"4""#, "format version 4"),
             (br#"version":"1""#, br#"version":"2""#, "`image.value` has a head whose direction"),
             (b"text.key", b"text.kez", "it has no `text.key`"),
             (b"-0.4", b"-4.4", "from -4 to 4"),

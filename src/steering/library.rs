@@ -116,6 +116,10 @@ impl Library {
         self.files.push(Shift::stored(name.into(), directions));
     }
 
+    pub fn files(&self) -> &[Shift] {
+        &self.files
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files.iter().map(|file| file.name.as_str())
     }

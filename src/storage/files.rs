@@ -3,15 +3,26 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use atomic_write_file::AtomicWriteFile;
+use regex::Regex;
 use serde::de::DeserializeOwned;
 
-/// Hands the text to `parse`, without the byte-order mark that Windows may have put before it.
+/// As many as Linux follows.
+const MOST_LINKS: usize = 40;
+
+static FOREIGN_LINE_END: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("\r+\n|\r").expect("it is fixed"));
+
+/// Hands the text to `parse`, with no byte-order mark, and with line feeds for any line ends.
 pub fn read_with<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     refuse_parquet(path)?;
-    let read = || parse(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'));
+    let read = || {
+        let text = std::fs::read_to_string(path)?;
+        parse(&FOREIGN_LINE_END.replace_all(text.trim_start_matches('\u{feff}'), "\n"))
+    };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
@@ -73,10 +84,26 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+pub fn make_folder(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(link_target(folder))
+        .with_context(|| format!("cannot make the folder {}", folder.display()))
+}
+
+/// Whether writing there would destroy anything.
+pub fn has_contents(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.len() > 0)
+}
+
+/// Where a symbolic link leads, even if nothing is there yet. Any other path stays as it is.
+fn link_target(path: &Path) -> PathBuf {
+    let follow = |link: &PathBuf| Some(link.with_file_name(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
+}
+
 /// Replaces the file in one move, so that a reader never sees half of it.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let mut file = AtomicWriteFile::open(path)?;
+        let mut file = AtomicWriteFile::open(link_target(path))?;
         file.write_all(bytes)?;
         file.commit()
     };
@@ -86,7 +113,12 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
 /// So that a typing mistake does not cost a long run.
 pub fn check_writable(path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "cannot write {}, which is a folder", path.display());
-    (AtomicWriteFile::open(path).and_then(|file| file.discard()))
+    ensure!(
+        !path.exists() || path.is_file(),
+        "cannot write {}, which is not a plain file",
+        path.display()
+    );
+    (AtomicWriteFile::open(link_target(path)).and_then(|file| file.discard()))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 

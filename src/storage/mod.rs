@@ -2,3 +2,8 @@
 
 pub mod files;
 pub mod journal;
+mod output;
+mod settings;
+
+pub use output::Output;
+pub use settings::{MODEL_FILES, Settings, check_same, check_settings};

@@ -276,7 +276,8 @@ fn a_bare_folder_is_scored_by_the_models_own_judgement() {
 fn a_bare_folder_can_be_tuned_on() {
     let desk = desk();
     for index in 0..40 {
-        desk.write(&format!("photos/{index}.png"), std::fs::read(desk.path("3.png")).unwrap());
+        let picture = std::fs::read(desk.path("3.png")).unwrap();
+        desk.write(&format!("photos/{index}.png"), [&picture[..], &[index]].concat());
     }
     let tune =
         format!("tune --images photos --detail low --max-tokens 1 {MODEL} --keys 0 --values 1");
@@ -327,7 +328,7 @@ fn a_cut_run_resumes_and_a_changed_one_is_refused() {
     assert_has(&eval("", 0), "5 answers are saved, and 13 remain");
     assert_eq!((answers(&desk, "run"), desk.read("run/report.json")), (whole, report));
 
-    assert_has(&eval("--decoding beam", 1), "decoding was \"greedy\", and now");
+    assert_has(&eval("--decoding beam", 1), "decoding was {\"served");
     assert_has(&eval(r#"--arm steered={"key":1}"#, 1), "the arm `steered` was");
     assert_has(&eval("--prompt Well?", 1), "another photo or question");
     assert_has(&eval(r#"--arm {"key":1}"#, 0), "6 answers are saved, and 12 remain");
@@ -375,27 +376,33 @@ fn a_version_1_run_opens_whole() {
 #[test]
 fn photos_that_the_directions_came_from_are_left_out() {
     let desk = desk();
-    desk.run(r#"extract --model tiny --instances instances.json --samples 2 --strengths {"value":1} --out first.safetensors"#, 0);
+    desk.run(r#"extract --model tiny --instances instances.json --samples 2 --strengths {"value":1} --out first.safetensors --overwrite"#, 0);
     assert_eq!(desk.eval(&format!("{CHAIR} {MODEL}"))["photos"], 4);
+    let server =
+        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
+    let remote = format!("eval {CHAIR} --url {} --out remote", server.url(""));
+    assert_has(&desk.run(&remote, 0), "4 questions on 4 photos");
 }
 
 #[test]
-fn a_search_that_finds_nothing_stores_zeros_and_the_server_says_why() {
+fn a_search_that_finds_nothing_leaves_its_file_and_a_new_one_says_why() {
     let desk = desk();
     let tune = format!("tune {} {MODEL} --keys 0,0.5 --values -1,0 --out run", &CHAIR[6..]);
-    assert_has(&desk.run(&tune, 1), "and has 6 in all");
-    for index in 6..40 {
-        std::fs::copy(desk.path("0.png"), desk.path(&format!("{index}.png"))).unwrap();
-    }
+    let picture = std::fs::read(desk.path("0.png")).unwrap();
     desk.label(&vec![vec!["dog"]; 40]);
-    let printed = desk.run(&tune, 0);
-    assert_has(&printed, "Nothing beat the controls: of 3 arms on 20 photos");
-    assert_has(
-        &desk.run("directions show first.safetensors", 0),
-        "image_key 0, image_value 0, text_key 0, text_value 0",
-    );
-    let server =
-        Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
+    (6..40).for_each(|index| _ = desk.write(&format!("{index}.png"), &picture));
+    assert_has(&desk.run(&tune, 1), "and has 6 different ones");
+    (6..40).for_each(|index| {
+        _ = desk.write(&format!("{index}.png"), [&picture[..], &[index]].concat())
+    });
+
+    let before = std::fs::read(desk.path("first.safetensors")).unwrap();
+    assert_has(&desk.run(&tune, 0), "Nothing beat the controls: of 3 arms on 20 photos");
+    assert_eq!(std::fs::read(desk.path("first.safetensors")).unwrap(), before);
+
+    desk.run(&format!("{tune} --save new.safetensors"), 0);
+    let mut serve = pti("serve --model tiny --directions new.safetensors --port 0");
+    let server = Server::start(serve.current_dir(desk.path(""))).unwrap();
     assert_has(&server.startup_log, "are zero. Nothing beat the controls");
 }
 

@@ -45,8 +45,8 @@ fn open_stream(server: &Server, request: &Value) -> (u16, TcpStream) {
 }
 
 /// In bytes, since `before`.
-fn growth(server: &Server, before: Option<u64>) -> f64 {
-    1024.0 * server.memory("VmRSS").unwrap_or(0).saturating_sub(before.unwrap_or(0)) as f64
+fn growth(server: &Server, before: u64) -> f64 {
+    1024.0 * server.memory("VmRSS").saturating_sub(before) as f64
 }
 
 /// For buffers and threads, which do not grow with the requests.

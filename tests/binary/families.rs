@@ -42,12 +42,12 @@ fn agrees_with_pytorch(family: &str) {
 
 /// These are the types that a GPU has tuned kernels for.
 fn follows_pytorch(family: &str) {
-    for (dtype, tolerance, least_share) in [("f16", 0.05, 0.7), ("bf16", 0.3, 0.3)] {
+    for (dtype, tolerance, least_share) in [("f16", 0.05, 0.7), ("bf16", 0.3, 0.6)] {
         let server = serve(family, &format!("--dtype {dtype}"));
         let (mut same, mut all) = (0, 0);
         for (name, case) in cases(family) {
             let name = format!("{name} in {dtype}");
-            let response = server.chat(&case.request());
+            let response = server.chat(&with(&case.request(), json!({"top_logprobs": 5})));
             same += case.assert_follows(&response, tolerance, &name);
             all += case.tokens.len();
 

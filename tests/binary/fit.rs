@@ -45,9 +45,6 @@ fn a_fit_that_is_not_confirmed_stores_zeros_and_its_directions() {
 
     let eval = r#"eval chair --images photos --model tiny --directions mine.safetensors --max-tokens 2 --arm {"value":1} --out run"#;
     assert_has(&desk.run(eval, 0), "leaving out 20 questions");
-
-    let tune = "tune --images photos --model tiny --directions mine.safetensors --out search";
-    assert_has(&desk.run(tune, 1), "A fitted file is not tuned in place");
 }
 
 /// The tiny model as `copy`, with a word in place of each byte that prompts lack. Every other one of
@@ -169,10 +166,10 @@ fn a_killed_fit_resumes_to_the_same_directions_and_mixes_with_no_other() {
     assert!(whole.iter().zip(resumed).all(|(whole, resumed)| (whole - resumed).abs() < 1e-4));
 
     let other = desk.run(&(command("resumed") + " --prompt Hello"), 1);
-    assert_has(&other, "holds a run in which photos, labels or prompt was");
+    assert_has(&other, "holds work in which photos, labels or prompt was");
     std::fs::remove_file(desk.path("resumed.fit/answers.jsonl")).unwrap();
     let other = desk.run(&(command("resumed") + " --prompt Hello"), 1);
-    assert_has(&other, "holds a fit with other `photos, labels or prompt`");
+    assert_has(&other, "state.json holds work in which photos, labels or prompt was");
 }
 
 #[test]
@@ -182,7 +179,7 @@ fn copies_and_damaged_photos_do_not_count_toward_the_fewest() {
     desk.write("photos/cut.png", &std::fs::read(desk.path("photos/0.png")).unwrap()[..300]);
     let printed = desk.run(&format!("{FIT} --images photos --out mine.safetensors"), 1);
     assert_has(&printed, "leaving out photos/cut.png");
-    assert_has(&printed, "20 photos to learn from and 20 to confirm on, and has 39 different ones");
+    assert_has(&printed, "20 photos to work on and 20 to confirm on, and has 39 different ones");
 }
 
 /// For the tiny model.
@@ -212,7 +209,7 @@ fn fitted_directions_shift_a_formatted_answer_only_if_it_asks() {
         Server::start(&mut command).unwrap()
     };
     let [extracted, fitted] = ["1", "2"].map(serve);
-    let choice = json!({"pti": null, "guided_choice": ["no"]});
+    let choice = json!({"pti": null, "structured_outputs": {"choice": ["no"]}});
     let call =
         json!({"pti": null, "tools": [function("wait", json!({}))], "tool_choice": "required"});
     assert!(is_shifted(&fitted, json!({"pti": null})));

@@ -179,9 +179,13 @@ impl Server {
     }
 
     /// A line of Linux's status of the process, in kilobytes.
-    pub fn memory(&self, name: &str) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
-        status.split_once(name)?.1.split_whitespace().nth(1)?.parse().ok()
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.id()
     }
 
     /// Skips the lines before it.
@@ -349,7 +353,7 @@ impl Case {
     }
 
     /// In 16 bits a close call may go the other way, and the answers then part. Returns how many
-    /// tokens came before that.
+    /// tokens came before that. The response must have `top_logprobs`, to show that it was close.
     #[track_caller]
     pub fn assert_follows(&self, response: &Value, tolerance: f64, name: &str) -> usize {
         let expected = self.bytes.iter().zip(&self.logprobs);
@@ -357,6 +361,11 @@ impl Case {
         for ((bytes, logprob), (own_bytes, own)) in expected.zip(tokens_of(response)) {
             assert!((own - logprob).abs() < tolerance, "{name}: {own} is not {logprob}");
             if own_bytes != *bytes {
+                let top =
+                    response["choices"][0]["logprobs"]["content"][same]["top_logprobs"].as_array();
+                let passed_over = top.unwrap().iter().find(|token| token["bytes"] == json!(bytes));
+                let margin = own - passed_over.expect(name)["logprob"].as_f64().unwrap();
+                assert!(margin < tolerance, "{name}: PyTorch's token lost by {margin}");
                 break;
             }
             same += 1;

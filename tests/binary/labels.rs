@@ -4,7 +4,7 @@ use image::ImageEncoder;
 use image::codecs::png::PngEncoder;
 use serde_json::{Value, json};
 
-use crate::harness::{assert_has, fixture, tensor};
+use crate::harness::{assert_has, fixture, tensor, with};
 use crate::scoring::{Desk, assert_scores};
 
 /// Photo 0 has a dog and a traffic light, and photo 1 a cat.
@@ -253,4 +253,52 @@ fn sizes_may_be_swapped_only_where_the_photo_is_stored_on_its_side() {
         "before they were turned upright",
     );
     assert_eq!(tensor(desk.path("e.safetensors"), "image.value"), clean);
+}
+
+#[test]
+fn an_id_that_stands_for_two_things_is_refused() {
+    let desk = desk();
+    for (place, id, cause) in [
+        ("/categories/2/id", 1, "two categories have the id 1"),
+        ("/images/1/id", 0, "two photos have the id 0"),
+    ] {
+        desk.write("coco.json", coco_with(place, id.into()));
+        assert_refuses(&desk, "--instances coco.json", &format!("in coco.json, {cause}"));
+    }
+}
+
+#[test]
+fn yolos_files_are_found_in_any_case_and_with_any_line_ends_but_must_mostly_be_there() {
+    let desk = yolo("images/{}", "labels/{}", YOLO);
+    std::fs::remove_file(desk.path("labels/train/0.txt")).unwrap();
+    desk.write("labels/train/0.TXT", YOLO[0].replace('\n', "\r"))
+        .write("names.txt", NAMES.replace('\n', "\r"));
+    assert_read(&desk, FOLDERS);
+    for name in ["a", "b", "c"] {
+        desk.write(&format!("images/val/{name}.png"), "");
+    }
+    assert_refuses(&desk, FOLDERS, "3 of 5 photos have no labels");
+}
+
+#[test]
+fn answers_that_name_their_photos_are_matched_by_that() {
+    let desk = desk();
+    desk.write("coco.json", coco().to_string());
+    let texts = ["Animals: a dog at the traffic light.", "A dog and a cat, two animals."];
+    for (key, name) in [("file", "week/{}.png"), ("image_path", r"C:\week\{}.jpg")] {
+        let record = |(row, photo): (usize, usize)| json!({"id": row, key: name.replace("{}", &photo.to_string()), "caption": texts[photo]});
+        let failed = json!({"file": "cut.png", "caption": "", "error": "it is cut short"});
+        desk.lines("a", [1, 0].into_iter().enumerate().map(record).chain([failed]));
+        assert_read(&desk, "--instances coco.json");
+    }
+    for (record, cause) in [
+        (json!({"file": "9.png"}), "0 questions are about 9.png"),
+        (json!({"file": "1.png", "image_id": 0}), "answers `0`, which is not about 1.png"),
+    ] {
+        desk.lines(
+            "a",
+            [with(&record, json!({"caption": "A dog."})), json!({"file": "0.png", "caption": ""})],
+        );
+        assert_refuses(&desk, "--instances coco.json", cause);
+    }
 }

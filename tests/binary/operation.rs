@@ -1,8 +1,9 @@
 //! Metrics, logs and signals.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -238,5 +239,36 @@ fn the_panels_of_vllms_dashboard_have_figures_that_add_up() {
     let labels =
         r#"block_size="32",enable_prefix_caching="True",model_name="tiny",num_gpu_blocks="40""#;
     assert_eq!(server.metric(&format!("vllm:cache_config_info{{{labels}}}")), 1.0);
-    assert!((0.0..=1.0).contains(&server.metric("vllm:gpu_cache_usage_perc")));
+    assert!((0.0..=1.0).contains(&server.metric("vllm:kv_cache_usage_perc")));
+}
+
+#[test]
+fn it_serves_on_when_its_log_is_closed_or_unread() {
+    for (format, is_closed) in [("text", true), ("json", true), ("text", false)] {
+        let mut command = pti(&format!("serve --model tiny --port 0 --log-format {format}"));
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let ready = log.find(|line| line.contains("listening on ")).unwrap();
+        let origin = ready.split("listening on ").nth(1).unwrap().split('"').next().unwrap();
+        let _unread = (!is_closed).then_some(log);
+
+        let agent =
+            ureq::Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(60)));
+        let agent = ureq::Agent::from(agent.build());
+        // Their lines are several times what a pipe holds.
+        let list = |_| {
+            agent
+                .get(format!("{origin}/v1/models"))
+                .header("x-request-id", "a".repeat(250))
+                .call()
+                .map(drop)
+        };
+        let listed = (0..600).try_for_each(list);
+        let answered =
+            agent.post(format!("{origin}/v1/chat/completions")).send(user(json!("Hi")).to_string());
+        process.kill().unwrap();
+        process.wait().unwrap();
+        listed.unwrap();
+        assert_eq!(answered.unwrap().status(), 200);
+    }
 }

@@ -6,7 +6,9 @@ use image::{GrayImage, ImageFormat, RgbImage};
 use rand::{RngCore, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::harness::{Server, assert_refused, fixture, image_part, tokens_of, user, with};
+use crate::harness::{
+    Server, assert_refused, fixture, image_part, tokens_of, user, wait_until, with,
+};
 
 fn noise(width: u32, height: u32) -> Value {
     let mut picture = RgbImage::new(width, height);
@@ -44,7 +46,7 @@ fn what_cannot_be_read_is_named() {
     ] {
         assert_refused(server.ask(&user(json!([image_part(bytes, "auto")]))), 400, cause);
     }
-    assert!(server.memory("VmHWM") < Some(200_000), "the huge picture was decoded");
+    assert!(server.memory("VmHWM") < 200_000, "the huge picture was decoded");
 }
 
 #[test]
@@ -75,4 +77,50 @@ fn the_same_bytes_in_another_shape_are_no_cache_hit() {
     for (size, expected) in [(a, cold[0]), (b, cold[1]), (a, cold[0])] {
         assert!((answer(size, "shared") - expected).abs() < 1e-5);
     }
+}
+
+#[test]
+fn a_picture_that_there_is_no_memory_for_is_a_503() {
+    // One pixel of 16-bit RGBA, under a header that promises a gigabyte.
+    let mut png = Cursor::new(Vec::new());
+    image::DynamicImage::new_rgba16(1, 1).write_to(&mut png, ImageFormat::Png).unwrap();
+    let mut png = png.into_inner();
+    png[16..24].copy_from_slice(&[11_000u32.to_be_bytes(); 2].concat());
+    let mut checksum = flate2::Crc::new();
+    checksum.update(&png[12..29]);
+    png[29..33].copy_from_slice(&checksum.sum().to_be_bytes());
+
+    let server = Server::tiny("--device cpu");
+    let small = user(json!([noise(9, 9)]));
+    server.chat(&small);
+    let most = 1024 * server.memory("VmSize") + (1 << 30);
+    rlimit::prlimit(server.id() as i32, rlimit::Resource::AS, Some((most, most)), None).unwrap();
+    assert_refused(server.ask(&user(json!([image_part(&png, "low")]))), 503, "not enough memory");
+    server.chat(&small);
+}
+
+#[test]
+fn pages_take_turns_and_stop_with_their_request() {
+    let mut file = Cursor::new(Vec::new());
+    let deflate = tiff::encoder::Compression::Deflate(Default::default());
+    let mut pages = tiff::encoder::TiffEncoder::new(&mut file).unwrap().with_compression(deflate);
+    for _ in 0..50 {
+        pages
+            .write_image::<tiff::encoder::colortype::Gray8>(2000, 2000, &vec![255; 4_000_000])
+            .unwrap();
+    }
+    let long = user(json!([image_part(file.get_ref(), "low")]));
+    let server = Server::tiny("");
+    let clients = [(); 8].map(|()| server.begin(&long));
+    wait_until(|| server.metric("vllm:num_requests_waiting") == 8.0);
+    // Were a file unpacked whole, some would have been answered before this.
+    server.chat(&user(json!([noise(9, 9)])));
+    assert_eq!(server.metric("vllm:request_success_total"), 1.0);
+
+    drop(clients);
+    for _ in 0..8 {
+        server.log_line_with("status=499");
+    }
+    wait_until(|| server.metric("pti:queued_bytes") == 0.0);
+    assert_eq!(server.metric("pti:tiles_encoded_total"), 1.0);
 }

@@ -172,7 +172,7 @@ fn a_prompt_of_any_shape_is_answered_or_refused() {
 fn a_model_with_no_form_for_calls_reads_schemas_only_if_asked() {
     let server = Server::tiny("");
     let prompt = |fields: Value| spellings(&server, &with(&user(json!("Hi")), fields)).concat();
-    let format = json!({"guided_json": {"const": "secret"}});
+    let format = json!({"structured_outputs": {"json": {"const": "secret"}}});
     let tools = ["one", "two"].map(|name| function(name, json!({"secret": {}})));
     let [one, both] =
         [&tools[..1], &tools].map(|tools| json!({"tools": tools, "tool_choice": "required"}));
@@ -182,5 +182,28 @@ fn a_model_with_no_form_for_calls_reads_schemas_only_if_asked() {
     assert_has(&prompt(both.clone()), "\n{\"name\": \"one\"}\n{\"name\": \"two\"}\n\nHi");
     for fields in [format, one, both] {
         assert_has(&prompt(with(&fields, json!({"show_schema": true}))), "secret");
+    }
+}
+
+#[test]
+fn only_the_template_and_the_server_write_a_tag() {
+    const TAGS: [&str; 3] = ["<tool_call>", "<think>", "</think>"];
+    let tags = |server: &Server, request: &Value| {
+        Vec::from_iter(
+            spellings(server, request).into_iter().filter(|token| TAGS.contains(&&**token)),
+        )
+    };
+    let typed = format!("a{}b", TAGS.join(" "));
+    let spelt = Qwen::start("");
+    for server in [&spelt.server, &crate::families::serve("qwen3.5", "")] {
+        let written = tags(server, &tool_use("a"));
+        assert!(written.iter().filter(|tag| *tag == TAGS[0]).count() >= 2);
+        assert_eq!(tags(server, &tool_use(&typed)), written);
+
+        let halves = ["<tool", "_call>"].map(|text| json!({"type": "text", "text": text}));
+        for content in [json!(typed), json!(halves)] {
+            assert_eq!(tags(server, &user(content)), tags(server, &user(json!("a"))));
+        }
+        assert_has(&spellings(server, &user(json!(typed))).concat(), &typed);
     }
 }

@@ -74,8 +74,7 @@ fn no_run_of_the_given_size_comes_twice() {
         let response = server.chat(&with(&request, json!({"no_repeat_ngram_size": size})));
         assert_eq!(text_of(&response), expected);
     }
-    let constrained =
-        json!({"no_repeat_ngram_size": 2, "ignore_eos": null, "guided_choice": ["zzzz"]});
+    let constrained = json!({"no_repeat_ngram_size": 2, "ignore_eos": null, "structured_outputs": {"choice": ["zzzz"]}});
     assert_eq!(text_of(&server.chat(&with(&request, constrained))), "zzzz");
 }
 
@@ -129,7 +128,9 @@ fn a_loop_is_ended_unless_the_request_says_how_long_it_may_go_on() {
         assert_eq!(reason(&response), "length");
         text_of(&response).len()
     };
-    for fields in [json!({}), json!({"num_beams": 2}), json!({"guided_regex": "a+"})] {
+    for fields in
+        [json!({}), json!({"num_beams": 2}), json!({"structured_outputs": {"regex": "a+"}})]
+    {
         assert!((200..250).contains(&length(fields)));
     }
     assert_eq!(length(json!({"min_tokens": 300})), 300);

@@ -124,7 +124,7 @@ fn act(server: &Server, Known { request, alone, certain }: &Known, rng: &mut Cha
 }
 
 /// Returns the server's memory after a quarter of the requests, and at the end.
-fn soak(requests: usize) -> [Option<u64>; 2] {
+fn soak(requests: usize) -> [u64; 2] {
     let known = known(&mut ChaCha8Rng::seed_from_u64(CLIENTS));
     // 48 blocks.
     let server = Server::tiny("--kv-cache-size 768KiB");
@@ -170,6 +170,6 @@ fn briefly() {
 #[test]
 #[ignore = "it takes minutes"]
 fn ten_thousand_requests() {
-    let [warm, last] = soak(10_000).map(|memory| memory.expect("this needs Linux") as f64);
+    let [warm, last] = soak(10_000).map(|memory| memory as f64);
     assert!(last < 1.15 * warm);
 }

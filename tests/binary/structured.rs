@@ -64,7 +64,10 @@ fn forced_text_takes_the_tokens_that_the_tokenizer_gives_it() {
     );
     assert!(expected.len() < text.len() / 2);
     let request = with(&user(json!("Hi")), json!({"max_tokens": 99, "temperature": 2, "seed": 1}));
-    for request in [shaped(&request, schema), with(&request, json!({"guided_choice": [text]}))] {
+    for request in [
+        shaped(&request, schema),
+        with(&request, json!({"structured_outputs": {"choice": [text]}})),
+    ] {
         assert_eq!(bytes_of(&server.chat(&with(&request, json!({"logprobs": true})))), expected);
     }
 }
@@ -143,10 +146,13 @@ fn a_schema_that_cannot_be_enforced_is_refused_before_the_stream() {
         ),
         (field(json!({"oneOf": [{"minimum": 1}, {"minimum": 2}]})), "`oneOf` at #/properties/a"),
         (shaped(&base, json!({"$ref": "#"})), "a reference to itself"),
-        (with(&base, json!({"guided_regex": "("})), "unclosed group"),
-        (with(&base, json!({"guided_choice": []})), "at least one choice"),
+        (with(&base, json!({"structured_outputs": {"regex": "("}})), "unclosed group"),
+        (with(&base, json!({"structured_outputs": {"choice": []}})), "at least one choice"),
         (with(&base, json!({"structured_outputs": {"grammar": "a"}})), "`choice`, `regex`"),
-        (with(&sighting(&base), json!({"guided_regex": "a"})), "combined with `response_format`"),
+        (
+            with(&sighting(&base), json!({"structured_outputs": {"regex": "a"}})),
+            "combined with `response_format`",
+        ),
         (shaped(&base, json!({"type": "animal"})), "animal"),
         (
             shaped(&base, json!({"type": "integer", "minimum": 2, "maximum": 1})),
@@ -219,12 +225,8 @@ fn an_answer_can_be_kept_to_choices_or_to_a_regex() {
     let server = Server::tiny("");
     let base = with(&user(json!("Hi")), json!({"max_tokens": 30}));
     let choices = ["a.b/c", "two\nlines", "émeu (big)"];
-    for fields in
-        [json!({"structured_outputs": {"choice": choices}}), json!({"guided_choice": choices})]
-    {
-        let answers = samples(&server, &base, fields);
-        assert!(answers.iter().all(|own| choices.contains(&&**own)), "{answers:?}");
-    }
+    let answers = samples(&server, &base, json!({"structured_outputs": {"choice": choices}}));
+    assert!(answers.iter().all(|own| choices.contains(&&**own)), "{answers:?}");
     for answer in
         samples(&server, &base, json!({"structured_outputs": {"regex": "^[0-9]{2}/[xy]$"}}))
     {

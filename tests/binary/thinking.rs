@@ -95,15 +95,16 @@ fn formats_calls_and_stop_strings_apply_after_the_thought() {
     let request = with(&with(&user(json!("Hi")), thinking(&server)), json!({"n": 6}));
     let ask = |fields| server.chat(&with(&request, fields))["choices"].as_array().unwrap().clone();
 
-    let chosen = ask(json!({"guided_choice": ["no"]}));
+    let chosen = ask(json!({"structured_outputs": {"choice": ["no"]}}));
     assert!(chosen.iter().all(|choice| choice["message"]["content"] == "no"), "{chosen:?}");
     let longest = chosen.iter().map(thought_of).max_by_key(|own| own.len()).unwrap();
     assert!(longest.len() > 3 && !longest.contains("</think>"));
 
     let stop = String::from_iter(longest.chars().take(3));
-    assert_eq!(ask(json!({"guided_choice": ["no"], "stop": stop})), chosen);
+    assert_eq!(ask(json!({"structured_outputs": {"choice": ["no"]}, "stop": stop})), chosen);
     let blank_line: u32 = token_id(&server, "\n\n").parse().unwrap();
-    let stopped = ask(json!({"guided_choice": ["no"], "stop_token_ids": [blank_line]}));
+    let stopped =
+        ask(json!({"structured_outputs": {"choice": ["no"]}, "stop_token_ids": [blank_line]}));
     assert!(stopped.iter().all(|choice| choice["message"]["content"] == "no"), "{stopped:?}");
 
     let tools = [function("wait", json!({}))];
@@ -118,7 +119,7 @@ fn formats_calls_and_stop_strings_apply_after_the_thought() {
 #[test]
 fn both_routes_stream_the_same_thought_and_take_it_back() {
     let server = serve("qwen3.5", "");
-    let fields = with(&thinking(&server), json!({"guided_choice": ["no"]}));
+    let fields = with(&thinking(&server), json!({"structured_outputs": {"choice": ["no"]}}));
     let chat = with(&user(json!("Hi")), fields.clone());
     let whole = server.chat(&chat);
     let thought = thought_of(&whole["choices"][0]);

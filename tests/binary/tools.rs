@@ -152,7 +152,7 @@ fn qwen_chooses_between_text_and_calls() {
         );
         assert!(!texts.is_empty() && !texts.concat().contains("<tool_call>"), "{response}");
 
-        let format = json!({"guided_choice": ["no"]});
+        let format = json!({"structured_outputs": {"choice": ["no"]}});
         assert_eq!(text_of(&ask(-100.0, format.clone())), "no");
         assert_eq!(calls_of(&ask(100.0, format)["choices"][0]).len(), 1);
     }

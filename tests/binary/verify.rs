@@ -328,7 +328,7 @@ fn presets_files_and_the_alias_set_the_check() {
     };
     let config =
         write("pti.toml", "[presets.strict]\nverify = {threshold = 1, objects = ['gizmo']}");
-    let names = write("names.txt", "\u{feff}Pallet Jack\r\n\r\nwidget\r\n");
+    let names = write("names.txt", "\u{feff}# Ours\rPallet Jack\r\n\r\nwidget\r");
     let server = with_opinions(&format!(
         "--config {config} --verify-objects {names} --calibration formats/calibration-1.json"
     ));

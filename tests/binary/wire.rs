@@ -153,7 +153,8 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (json!({"stop_token_ids": [99999]}), "stop_token_ids", "no token 99999"),
         (json!({"stop": ["a", "b", "c", "d", "e"]}), "stop", "up to 4"),
         (json!({"tools": [{"type": "function"}]}), "tools[0]", "missing field `name`"),
-        (json!({"guided_grammar": "a"}), "guided_grammar", "choices or a regex"),
+        (json!({"guided_choice": ["a"]}), "guided_choice", "`structured_outputs`"),
+        (json!({"guided_json": {}}), "guided_json", "`structured_outputs`"),
         (json!({"bad_words": ["a"]}), "bad_words", "does not offer"),
         (json!({"cache_salt": "a".repeat(1025)}), "cache_salt", "1024 bytes"),
         (

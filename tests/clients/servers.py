@@ -10,6 +10,8 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -56,7 +58,11 @@ def serve(flags="--directions directions --api-key secret", model="tiny"):
 
 
 def find_program(name):
-    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    """Skips the test if the program is not installed, but in CI fails it."""
+    path = f"{os.environ['PATH']}:/usr/sbin:{ROOT}/target/litellm/bin"
+    if program := shutil.which(name, path=path):
+        return program
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def nginx_arguments(folder, config):

@@ -49,8 +49,6 @@ def litellm(folder, origins, port):
 @pytest.fixture(scope="module", params=[nginx, litellm])
 def gateway(request, tmp_path_factory):
     program = find_program(request.param.__name__)
-    if not program:
-        pytest.skip(f"{request.param.__name__} is not installed")
     flags = "--directions directions --api-key sk-secret --served-model-name vision"
     keys = {"PTI_API_KEY": "sk-secret", "LITELLM_MASTER_KEY": "sk-secret"}
     environment = {**os.environ, **keys, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}

@@ -14,6 +14,7 @@ from langchain_core.messages import ToolMessage
 from langchain_openai import ChatOpenAI
 
 from forms import Cups, Scene
+from servers import find_program
 
 HERE = Path(__file__).parent
 
@@ -79,22 +80,11 @@ def test_llm(agent_url, tmp_path):
 
 
 @pytest.mark.parametrize("provider", ["openai", "hosted_vllm"])
-def test_litellm(url, case, provider, monkeypatch):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-    litellm = pytest.importorskip("litellm")
-
-    def ask(**fields):
-        return litellm.completion(
-            f"{provider}/tiny", case.messages, api_base=url, api_key="secret", **fields
-        )
-
-    greedy = {"temperature": 0, "max_tokens": case.tokens, "extra_body": case.extra}
-    assert ask(**greedy).choices[0].message.content == case.text
-    chunks = ask(**greedy, stream=True)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == case.text
-    assert Scene.model_validate_json(ask(response_format=Scene).choices[0].message.content).items
-    with pytest.raises(litellm.ContextWindowExceededError):
-        ask(max_tokens=9999)
+def test_litellm(url, case, provider):
+    """It pins other clients' versions, so it runs in the Python that it is installed in."""
+    python = Path(find_program("litellm")).resolve().with_name("python")
+    given = json.dumps({"url": url, "provider": provider, **vars(case)})
+    subprocess.run([python, HERE / "with_litellm.py"], input=given, text=True, check=True)
 
 
 def test_node(url, case):

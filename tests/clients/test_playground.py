@@ -329,8 +329,6 @@ def test_doubted_objects_are_underlined_and_each_has_its_confidence(page):
 
 def test_it_works_under_a_gateways_prefix(blank, origin, tmp_path):
     nginx = find_program("nginx")
-    if not nginx:
-        pytest.skip("nginx is not installed")
     port = free_port()
     server = f"listen 127.0.0.1:{port}; location /vision/ {{ proxy_pass {origin}/; }}"
     config = f"events {{}} http {{ server {{ {server} }} }}"

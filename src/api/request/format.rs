@@ -54,7 +54,7 @@ struct Named {
 }
 
 impl Format {
-    /// Takes vLLM's fields out of `body`. `format` is the value of OpenAI's field, whose name is
+    /// Takes vLLM's field out of `body`. `format` is the value of OpenAI's field, whose name is
     /// `param`. Returns `None` for plain text.
     pub fn read(
         body: &mut Map<String, Value>,
@@ -125,15 +125,13 @@ fn openai_rule(format: Value, param: &str) -> Result<Option<Rule>, ApiError> {
     Ok(Some(Rule::Json { name, schema: schema.unwrap_or_else(any_object) }))
 }
 
-/// The rules in `structured_outputs`, and in the `guided_*` fields of older releases of vLLM.
+/// The rules in vLLM's `structured_outputs`.
 fn vllm_rules(body: &mut Map<String, Value>) -> Result<Vec<(&'static str, Rule)>, ApiError> {
     const PARAM: &str = "structured_outputs";
     let structured: Option<Map<String, Value>> = parse(take(body, PARAM), PARAM)?;
-    let newer = structured.into_iter().flatten().map(|(kind, value)| (PARAM, kind, value));
-    let older = ["guided_choice", "guided_regex", "guided_json"]
-        .map(|param| (param, param.replace("guided_", ""), take(body, param)));
-    let given = newer.chain(older).filter(|(.., value)| !value.is_null() && *value != false);
-    given.map(|(param, kind, value)| Ok((param, vllm_rule(&kind, value, param)?))).collect()
+    let given =
+        structured.into_iter().flatten().filter(|(_, value)| !value.is_null() && *value != false);
+    given.map(|(kind, value)| Ok((PARAM, vllm_rule(&kind, value, PARAM)?))).collect()
 }
 
 fn vllm_rule(kind: &str, value: Value, param: &str) -> Result<Rule, ApiError> {

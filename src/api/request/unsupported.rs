@@ -16,7 +16,11 @@ pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
     let unsupported: [(&str, &[Value], &str); 22] = [
         ("functions", &[json!([])], OLD_FUNCTIONS),
         ("function_call", &[json!("none"), json!("auto")], OLD_FUNCTIONS),
-        ("guided_grammar", &[], "this server constrains answers by a schema, choices or a regex"),
+        (
+            "guided_choice guided_regex guided_json guided_grammar guided_whitespace_pattern",
+            &[],
+            "use its successor `structured_outputs`, with `choice`, `regex` or `json` in it",
+        ),
         ("modalities audio", &[json!(["text"])], "this server answers in text only"),
         ("previous_response_id conversation background", &[json!(false)], NO_HISTORY),
         ("use_beam_search", &[json!(false)], "ask for beams with `num_beams`"),

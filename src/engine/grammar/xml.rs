@@ -31,6 +31,7 @@ const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 /// JSON's spelling, and Python's, which is the one in the model's template.
 const NULLS: [&str; 2] = ["null", "None"];
+const QUOTED_NULLS: [&str; 2] = [r#""null""#, r#""None""#];
 
 /// The rule for any string, up to the end of its element. An empty one need not have a line.
 pub(super) const TEXT_RULE: &str = r"text[lazy]: /(?s:.*\n)?<\/parameter>\n/";
@@ -54,6 +55,8 @@ impl Signatures {
         match (self.0.get(&[tool.into(), parameter.into()]), value) {
             (None, _) => value.into(),
             (Some(Unquoted::TextOrNull), _) if NULLS.contains(&value) => "null".into(),
+            // Quotes are how the model says the word, and not null.
+            (Some(Unquoted::TextOrNull), _) if QUOTED_NULLS.contains(&value) => value.into(),
             (Some(Unquoted::Boolean), _) => value.to_lowercase(),
             (Some(_), _) => json!(value).to_string(),
         }
@@ -150,7 +153,11 @@ fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> 
         let text = text.as_object()?;
         let choices = definition(text, root).unwrap_or(text).get("enum").and_then(Value::as_array);
         // Only quotes can tell the string "None" from null.
-        if choices.into_iter().flatten().any(|choice| NULLS.iter().any(|null| choice == null)) {
+        if choices
+            .into_iter()
+            .flatten()
+            .any(|choice| NULLS.iter().chain(&QUOTED_NULLS).any(|null| choice == null))
+        {
             return None;
         }
         let text = text_rule(text, root)?;
@@ -229,4 +236,24 @@ fn references(schema: &Value) -> Vec<&str> {
 
 fn is_to_definition(reference: &str) -> bool {
     DEFINITIONS.iter().any(|section| reference.starts_with(&format!("#/{section}/")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_optional_string_can_be_null_or_the_word_for_it() {
+        let schema = json!({"properties": {"note": {"type": ["string", "null"]}}, "additionalProperties": false});
+        let mut signatures = Signatures::default();
+        signatures.add("say", schema.as_object().unwrap().clone(), |_| String::new());
+        for (written, meant) in [
+            ("None", json!(null)),
+            ("null", json!(null)),
+            (r#""None""#, json!("None")),
+            (r#""Some""#, json!(r#""Some""#)),
+        ] {
+            assert_eq!(signatures.to_json("say", "note", written), meant.to_string());
+        }
+    }
 }

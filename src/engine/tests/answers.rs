@@ -98,11 +98,11 @@ fn a_recurrent_model_agrees_with_pytorch_even_if_its_own_kernels_are_wrong() {
 fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
     let gpu = Served::new("llava-hub", &Emulator::default(), ROOMY);
     let cpu = Served::on(kernels::portable(Device::Cpu, DType::F32), "llava-hub", ROOMY);
-    let methods = Methods { layers: 2, is_recurrent: false, vti: None, presets: BTreeMap::new() };
+    let methods = Methods { layers: 2, is_recurrent: false, vti: None };
     let messages =
         [Message { role: crate::prompt::Role::User, content: vec![Content::Text("What?".into())] }];
     for name in ["vcd", "pai", "vista", "opera"] {
-        let spec = Spec::parse(serde_json::json!({name: {}})).unwrap().unwrap();
+        let spec = Spec::parse(serde_json::json!({name: {}})).unwrap();
         let [own, expected] = [&gpu, &cpu].map(|served| {
             let short = || Request { stopping: Stopping::after(2), ..served.request("steered") };
             let mut request = with_logprobs(short());

@@ -81,7 +81,7 @@ impl Cases {
             self.prompter.prepare(&Vec::from_iter(case.turns.iter().map(message))).unwrap();
         let settings = Settings::deserialize(&case.pti).unwrap_or_default();
         let is_steered = case.pti != false && !prompt.tiles.is_empty();
-        let shift = is_steered.then(|| self.directions.shift(None, &settings).unwrap());
+        let shift = is_steered.then(|| self.directions.shift(&settings).unwrap());
         Request::greedy(prompt, shift, Stopping::after(case.tokens.len()))
     }
 }

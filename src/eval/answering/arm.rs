@@ -124,15 +124,16 @@ impl ArmSpec {
     /// The arm as `run` understood it when it began, so that a resumed run stays consistent even if
     /// the defaults have changed since.
     pub fn as_it_is_in(&self, run: &Run, answerer: &dyn Answerer) -> Self {
-        // Earlier releases never shifted an arm that had only extras.
-        let has_only_extras = self.fields.is_empty() && !self.extras.is_empty();
-        if has_only_extras && !run.shifts_as_requests() && !self.is_off() {
-            tracing::info!("`{}` is not shifted, as in the release that began this run", self.name);
-            return Self { steering: Some(Steering::Off), ..self.clone() };
+        let Some(recorded) = run.arm(&self.name) else { return self.clone() };
+        match recorded["directions"].as_str() {
+            // Another file may have become the default.
+            Some(directions) => self.or_directions(answerer.directions_name(directions)),
+            None if self.steering.is_none() && !self.extras.is_empty() => {
+                tracing::info!("`{}` is not shifted, as it was not when this run began", self.name);
+                Self { steering: Some(Steering::Off), ..self.clone() }
+            }
+            None => self.clone(),
         }
-        // Keep the recorded directions, since another file may have become the default.
-        let recorded = run.arm(&self.name).and_then(|arm| arm["directions"].as_str());
-        self.or_directions(recorded.and_then(|own| answerer.directions_name(own)))
     }
 }
 

@@ -63,6 +63,11 @@ impl Client {
             .context("the server's list of models has no `data`")
     }
 
+    /// The photos that a pti server's directions have seen.
+    pub fn photos(&self) -> Result<Value> {
+        Ok(self.send(Method::GET, "models/default", "")?["pti_photos"].take())
+    }
+
     /// The text of the answer, and the whole response.
     pub fn chat(&self, request: &Value) -> Result<(String, Value)> {
         loop {

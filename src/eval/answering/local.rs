@@ -89,11 +89,11 @@ impl Answerer for Local {
         self.catalog.library.find(|directions| directions.digest() == digest)
     }
 
-    fn photos_behind<'a>(&'a self, arm: &'a Arm) -> Vec<&'a str> {
-        let of_shift = arm.shift.iter().flat_map(|shift| shift.directions.photos(PHOTOS));
-        let uses_vti = matches!(arm.extras.method, Some(Spec::Vti(_)));
-        let vti = self.catalog.methods.vti.iter().filter(|_| uses_vti);
-        of_shift.chain(vti.flat_map(|own| &own.photos).map(String::as_str)).collect()
+    fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>> {
+        let of_shift = arm.shift.iter().flat_map(|shift| shift.directions.photos(key));
+        let uses_vti = key == PHOTOS && matches!(arm.extras.method, Some(Spec::Vti(_)));
+        let of_vti = self.catalog.methods.vti_photos().filter(|_| uses_vti);
+        Ok(of_shift.chain(of_vti).map(String::from).collect())
     }
 
     fn at_once(&self, arms: usize) -> usize {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Answers, Item, Reply, Run};
 use crate::prompt::Detail;
 use crate::service::{Limit, Preferences, SamplingSettings};
+use crate::storage::Settings;
 use crate::support::parallel::in_parallel;
 use crate::support::progress::Progress;
 use crate::verify::Verify;
@@ -63,6 +64,10 @@ impl Asking {
     pub fn with(self, detail: Option<Detail>, max_tokens: Option<NonZeroU32>) -> Self {
         let max_tokens = max_tokens.map(|count| count.get() as usize).or(self.max_tokens);
         Self { detail: detail.unwrap_or(self.detail), max_tokens, ..self }
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        Ok(serde_json::from_value(serde_json::to_value(self)?)?)
     }
 
     /// All that the arms have in common.
@@ -118,10 +123,9 @@ pub trait Answerer: Sync {
         Some(recorded)
     }
 
-    /// The digests of the photos that the arm's directions are known to have been made from.
-    fn photos_behind<'a>(&'a self, _: &'a Arm) -> Vec<&'a str> {
-        Vec::new()
-    }
+    /// The digests of the photos that the arm's directions are known to list under this key of their
+    /// provenance.
+    fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>>;
 
     /// How many items to ask about in parallel to keep the model busy, if each has `arms` arms.
     fn at_once(&self, arms: usize) -> usize;

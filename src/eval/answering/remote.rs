@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::{Answerer, Arm, ArmSpec, Asking, Client, Extras, Strategy};
 use crate::eval::{Item, Reply, random_twin};
-use crate::steering::Library;
+use crate::methods::Spec;
+use crate::steering::{Library, PHOTOS};
 
 pub struct Remote {
     pub client: Client,
@@ -171,6 +172,19 @@ impl Answerer for Remote {
             definition: definition.into(),
             ..steered.clone()
         })
+    }
+
+    fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>> {
+        let uses_vti = key == PHOTOS && matches!(arm.extras.method, Some(Spec::Vti(_)));
+        let directions = arm.definition["directions"].as_str();
+        if !self.can_steer || directions.is_none() && !uses_vti {
+            return Ok(Vec::new());
+        }
+        let listed = self.client.photos()?;
+        let lists = directions.map(|name| &listed["directions"][name][key]);
+        let lists = lists.into_iter().chain(uses_vti.then(|| &listed["vti"]));
+        let digests = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);
+        Ok(digests.map(String::from).collect())
     }
 
     fn at_once(&self, _: usize) -> usize {

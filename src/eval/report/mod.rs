@@ -6,13 +6,16 @@ mod plot;
 use std::fmt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::benchmarks::Benchmark;
 use super::comparison::Row;
 use super::{Answers, Comparison, Item, Marks};
 use crate::storage::files;
+
+const FIGURES: &str = "report.json";
+const PAGE: &str = "report.html";
 
 /// With more scores than this, a table has a column for each arm instead.
 const MOST_COLUMNS: usize = 11;
@@ -88,9 +91,25 @@ impl<'a> Report<'a> {
         self.comparison.rows.iter().map(figures).collect()
     }
 
+    /// Makes the folder, and refuses one in which a report would replace anything but a report.
+    pub fn claim(folder: &Path) -> Result<()> {
+        let [figures, page] = [FIGURES, PAGE].map(|name| folder.join(name));
+        let is_report = |json: Value| json["benchmark"].is_string() && json["verdicts"].is_array();
+        if !files::read_json(&figures).is_ok_and(is_report) {
+            for path in [figures, page] {
+                ensure!(
+                    !files::has_contents(&path),
+                    "{} is not one of our reports. Choose another --out",
+                    path.display()
+                );
+            }
+        }
+        files::make_folder(folder)
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let page = folder.join("report.html");
-        files::write(&folder.join("report.json"), &serde_json::to_vec_pretty(&self.json())?)?;
+        let page = folder.join(PAGE);
+        files::write(&folder.join(FIGURES), &serde_json::to_vec_pretty(&self.json())?)?;
         files::write(&page, self.page()?.as_bytes())?;
         tracing::info!("wrote {}, and report.json beside it", page.display());
         Ok(())

@@ -1,5 +1,6 @@
 //! What `pti check` does not cover.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -11,12 +12,17 @@ use super::pool::Pool;
 use crate::kernels::check::{error, random};
 use crate::kernels::{Activation, Affine, Kernels, Precision, Projection};
 
+/// There is at least one, or a test of them all would pass without testing anything.
+fn paths(precision: Precision) -> Vec<Arc<dyn Kernels>> {
+    let paths = Vec::from_iter(super::available(precision, 3).unwrap());
+    assert!(!paths.is_empty(), "this CPU has no tuned kernels for {}", precision.name());
+    paths
+}
+
 #[test]
 fn a_row_does_not_depend_on_its_batch() -> Result<()> {
     let x = (random(1, &[29, 100], 1.0)? / 3.0)?;
-    let [wide, int8] = [Precision::Float(DType::BF16), Precision::Int8]
-        .map(|precision| super::available(precision, 3));
-    for kernels in wide?.chain(int8?) {
+    for kernels in [Precision::Float(DType::BF16), Precision::Int8].map(paths).concat() {
         let [gate, up] = [2, 3]
             .map(|seed| Affine { weight: random(seed, &[50, 100], 1.0).unwrap(), bias: None });
         let linear = kernels.linear(Projection::Gated { gate, up })?;
@@ -63,7 +69,7 @@ fn int8_is_exact_on_values_that_it_can_hold() -> Result<()> {
         0 => [64.0, -64.0][(row + column / 7) % 2],
         _ => 0.0,
     };
-    for kernels in super::available(Precision::Int8, 3)? {
+    for kernels in paths(Precision::Int8) {
         for (inputs, outputs) in [(64, 1), (128, 32), (448, 45)] {
             let weight = matrix(outputs, inputs, weight_level)?;
             for rows in 1..=25 {
@@ -81,7 +87,7 @@ fn int8_is_exact_on_values_that_it_can_hold() -> Result<()> {
 fn int8_sums_never_overflow() -> Result<()> {
     // Row `n` has `n + 1` equal values in each piece.
     let rows = matrix(DEPTH, 3 * DEPTH, |row, column| f32::from(column % DEPTH <= row))?;
-    for kernels in super::available(Precision::Int8, 3)? {
+    for kernels in paths(Precision::Int8) {
         for (input_sign, weight_sign) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
             let error = int8_error(&*kernels, &(&rows * input_sign)?, &(&rows * weight_sign)?)?;
             assert!(error < 0.04, "{}: {error}", kernels.name());
@@ -93,7 +99,7 @@ fn int8_sums_never_overflow() -> Result<()> {
 #[test]
 fn int8_keeps_a_nan_in_its_own_row() -> Result<()> {
     let x = matrix(2, 128, |row, column| if (row, column) == (0, 70) { f32::NAN } else { 1.0 })?;
-    for kernels in super::available(Precision::Int8, 3)? {
+    for kernels in paths(Precision::Int8) {
         let dense = Affine { weight: random(1, &[3, 128], 1.0)?, bias: None };
         let y =
             kernels.linear(Projection::Dense(dense, Activation::Identity))?.forward(&x, None)?;
@@ -113,7 +119,7 @@ fn int8_attention_is_close_on_average_whatever_the_means() -> Result<()> {
         |kernels: &dyn Kernels| kernels.window_attention(2, 72)?.forward(&qkv, &windows, None);
     let expected = attend(&*crate::kernels::portable(Device::Cpu, DType::F32))?;
     let mean_size = |values: &Tensor| values.abs()?.mean_all()?.to_scalar::<f32>();
-    for kernels in super::available(Precision::Int8, 3)? {
+    for kernels in paths(Precision::Int8) {
         let error = mean_size(&(attend(&*kernels)? - &expected)?)? / mean_size(&expected)?;
         assert!(error < 0.01, "{}: {error}", kernels.name());
     }

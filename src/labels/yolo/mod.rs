@@ -4,7 +4,7 @@ mod dataset;
 mod lines;
 mod names;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -39,7 +39,7 @@ impl Labels {
             Some(path) => names::read(path)?,
             None => dataset.names,
         };
-        let pairs = in_labelled_folders(pairs);
+        let pairs = in_labelled_folders(in_any_case(pairs));
         let read = |pair: &Pair| match pair.labels.exists() {
             true => read_lines(&pair.labels, |text| Line::parse(text, categories.len())),
             false => Ok(Vec::new()),
@@ -51,6 +51,15 @@ impl Labels {
             labels.display(),
             images.unwrap_or(labels).display()
         );
+        let unlabelled = Vec::from_iter(pairs.iter().filter(|pair| !pair.labels.exists()));
+        if 2 * unlabelled.len() > pairs.len() {
+            anyhow::bail!(
+                "{} of {} photos have no labels, such as {}. If they show no object, give each an empty file",
+                unlabelled.len(),
+                pairs.len(),
+                unlabelled[0].labels.display()
+            );
+        }
         let shape = match dataset.has_keypoints {
             true => Shape::BoxAndKeypoints,
             false => Shape::of(&Vec::from_iter(lines.iter().flatten())),
@@ -91,8 +100,9 @@ fn pairs_under(images: &Path, labels: &Path) -> Result<Vec<Pair>> {
     list(labels)?;
     let pair = |photo: PathBuf| {
         let inner = photo.strip_prefix(images).unwrap_or(&photo).with_extension("txt");
-        let mirrored = Some(labels.join(&inner)).filter(|file| file.exists());
-        Pair { labels: mirrored.unwrap_or_else(|| labels.join(in_twin_folder(&inner))), photo }
+        let [mirrored, twin] = [labels.join(&inner), labels.join(in_twin_folder(&inner))];
+        let has_twin = twin.parent().is_some_and(Path::is_dir);
+        Pair { labels: if has_twin && !mirrored.exists() { twin } else { mirrored }, photo }
     };
     Ok(photos_under(images, 0)?.into_iter().map(pair).collect())
 }
@@ -110,6 +120,21 @@ fn photos_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
         }
     }
     Ok(photos)
+}
+
+/// Windows and macOS take `A.TXT` for `a.txt`, so a data set from there may have either.
+fn in_any_case(mut pairs: Vec<Pair>) -> Vec<Pair> {
+    let lower = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let mut folders = HashMap::<PathBuf, HashMap<String, PathBuf>>::new();
+    for Pair { labels, .. } in pairs.iter_mut().filter(|pair| !pair.labels.exists()) {
+        let files = folders.entry(labels.with_file_name(".")).or_insert_with_key(|folder| {
+            list(folder).unwrap_or_default().into_iter().map(|file| (lower(&file), file)).collect()
+        });
+        if let Some(file) = files.get(&lower(labels)) {
+            labels.clone_from(file);
+        }
+    }
+    pairs
 }
 
 /// A photo with no label file has no objects. But a folder with no label files at all, such as

@@ -35,6 +35,7 @@ struct Patch {
 struct ImageConfig {
     size: Edge,
     max_image_size: Edge,
+    do_image_splitting: Option<bool>,
     #[serde(flatten)]
     statistics: PixelStatistics,
 }
@@ -51,7 +52,8 @@ pub fn load(source: &Source) -> Result<Family> {
         "image_size": 224, "num_attention_heads": 16, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh",
     });
     let vision: VitConfig = source.section("/vision_config", defaults)?;
-    let ImageConfig { size, max_image_size: tile, statistics } = source.image_config()?;
+    let ImageConfig { size, max_image_size: tile, do_image_splitting, statistics } =
+        source.image_config()?;
     ensure!(
         tile.longest_edge as usize == vision.image_size,
         "its processor's tiles do not fit its tower"
@@ -73,6 +75,7 @@ pub fn load(source: &Source) -> Result<Family> {
     let layout = Tiling {
         tile_side: tile.longest_edge,
         longest_side: size.longest_edge,
+        splits: do_image_splitting != Some(false),
         tokens_per_tile: (tower.grid / merge).pow(2),
     };
     Ok(Family {

@@ -13,11 +13,12 @@ use serde_json::Value;
 use crate::hub::{Snapshot, is_offline};
 use crate::storage::files::read_json;
 
+/// In the order that transformers prefers them.
 const WEIGHTS: [&str; 4] = [
-    "model.safetensors.index.json",
     "model.safetensors",
-    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 ];
 
 pub struct Checkpoint {

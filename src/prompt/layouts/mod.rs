@@ -45,6 +45,12 @@ pub struct Cut {
     pub hash: blake3::Hash,
 }
 
+impl Arrangement {
+    pub fn tokens(&self) -> usize {
+        self.cuts.iter().map(|cut| cut.tokens).sum()
+    }
+}
+
 impl Cut {
     fn new(pixels: RgbImage, tokens: usize, columns: Option<usize>) -> Self {
         let mut hasher = blake3::Hasher::new();

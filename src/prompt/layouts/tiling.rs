@@ -15,6 +15,8 @@ pub struct Tiling {
     /// The picture's long side at high detail.
     pub longest_side: u32,
     pub tokens_per_tile: usize,
+    /// If not, every picture is read as at low detail.
+    pub splits: bool,
 }
 
 impl ImageLayout for Tiling {
@@ -25,6 +27,7 @@ impl ImageLayout for Tiling {
         placeholder: &str,
     ) -> Result<Arrangement, PictureError> {
         let side = self.tile_side;
+        let detail = if self.splits { detail } else { Detail::Low };
         let positions = placeholder.repeat(self.tokens_per_tile);
         let (scaled, (width, height)) = self.sizes(picture.dimensions(), detail);
         let scaled = resize(picture, scaled, Lanczos);

@@ -28,6 +28,8 @@ pub enum PictureError {
     CutShort,
     #[error("it has more pages than the {0} that can be read here")]
     Pages(usize),
+    #[error("there is not enough memory to unpack it now")]
+    OutOfMemory,
     #[error("it cannot be read: {0}")]
     Damaged(&'static str),
     #[error("it cannot be read: {0}")]
@@ -35,6 +37,7 @@ pub enum PictureError {
 }
 
 /// A file, or one page of a TIFF file, whose header is sound and within the limits.
+#[derive(Clone)]
 pub struct ImageFile {
     pub pixels: u64,
     /// Its width and height before it is turned upright.
@@ -93,7 +96,19 @@ impl ImageFile {
 
     /// Turns the picture upright, and blends transparent parts onto white.
     pub fn unpack(&self) -> Result<RgbImage, PictureError> {
-        guarded(|| self.unpack_unguarded())
+        // Most allocations end the process if they fail, and the rest look like a damaged file.
+        self.check_memory()?;
+        guarded(|| self.unpack_unguarded()).or_else(|fault| self.check_memory().and(Err(fault)))
+    }
+
+    /// There must be room for the picture, and for a turned or converted copy.
+    fn check_memory(&self) -> Result<(), PictureError> {
+        let bytes = 2 * self.unpacked_bytes.max(4 * self.pixels);
+        let mut room = Vec::<u8>::new();
+        room.try_reserve_exact(bytes as usize).map_err(|_| PictureError::OutOfMemory)?;
+        // The compiler would drop an allocation that nothing uses.
+        std::hint::black_box(room);
+        Ok(())
     }
 
     fn unpack_unguarded(&self) -> Result<RgbImage, PictureError> {

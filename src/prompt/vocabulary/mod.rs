@@ -34,6 +34,8 @@ struct Table {
     /// What each token spells.
     bytes: Vec<Vec<u8>>,
     special_ids: Vec<u32>,
+    /// Tokens such as `<tool_call>`, which give a conversation its structure, and yet are not special.
+    tag_ids: Vec<u32>,
     /// Whether every prompt begins with the start token.
     adds_start: bool,
 }
@@ -43,8 +45,10 @@ pub struct Vocabulary {
     pub placeholder: u32,
     start: Option<u32>,
     table: Table,
-    /// Finds special tokens in markup. A pattern's index is its index in `special_ids`.
-    specials: AhoCorasick,
+    /// Finds special tokens and tags in markup. A pattern's index is its index in `markup_ids`.
+    markup: AhoCorasick,
+    markup_ids: Vec<u32>,
+    tags: AhoCorasick,
     longest_token: usize,
 }
 
@@ -56,14 +60,19 @@ impl Vocabulary {
             let found = table.special_ids.iter().find(|id| spelling(id) == name.as_bytes());
             found.copied().with_context(|| format!("its tokenizer has no special token `{name}`"))
         };
-        let mut specials = AhoCorasick::builder();
+        let finder = |ids: &[u32]| {
+            AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(ids.iter().map(spelling))
+        };
+        let markup_ids = [&table.special_ids[..], &table.tag_ids].concat();
         Ok(Self {
             turn_ends: names.turn_ends.iter().copied().map(id).collect::<Result<_>>()?,
             placeholder: id(names.placeholder)?,
             start: names.start.map(id).transpose()?,
-            specials: specials
-                .match_kind(MatchKind::LeftmostLongest)
-                .build(table.special_ids.iter().map(spelling))?,
+            markup: finder(&markup_ids)?,
+            tags: finder(&table.tag_ids)?,
+            markup_ids,
             longest_token: table.bytes.iter().map(Vec::len).max().unwrap_or(1),
             table,
         })
@@ -107,12 +116,22 @@ impl Vocabulary {
         }
     }
 
-    /// Tokenises text that is a whole prompt, in which nothing is special.
+    /// Tokenises text that is a whole prompt, in which nothing is special. Its author has written the
+    /// template too, so its tags count.
     pub(super) fn encode_alone(&self, text: String, with_start: bool) -> Result<Vec<u32>> {
-        match with_start {
-            true => self.encode(&[Piece::Text(text)]),
-            false => self.table.encoder.encode(&text, true),
+        let tokens =
+            if text.is_empty() { Vec::new() } else { self.table.encoder.encode(&text, true)? };
+        Ok(if with_start { self.started(tokens) } else { tokens })
+    }
+
+    /// Adds tokens that end a turn.
+    pub fn with_turn_ends(mut self, ids: impl Iterator<Item = u32>) -> Self {
+        for id in ids {
+            if (id as usize) < self.len() && !self.turn_ends.contains(&id) {
+                self.turn_ends.push(id);
+            }
         }
+        self
     }
 
     /// A lower bound on the tokens in this many bytes of text.
@@ -125,10 +144,14 @@ impl Vocabulary {
         let mut tokens = Vec::new();
         let mut plain = String::new();
         let mut flush = |plain: &mut String, special: Option<u32>| {
-            if !plain.is_empty() {
-                tokens
-                    .extend(self.table.encoder.encode(&std::mem::take(plain), tokens.is_empty())?);
+            // A tag that is left was typed. Cut in two, it becomes the tokens of its letters.
+            let cuts = self.tags.find_iter(plain.as_str()).map(|tag| tag.start() + 1);
+            let mut done = 0;
+            for cut in cuts.chain((!plain.is_empty()).then_some(plain.len())) {
+                tokens.extend(self.table.encoder.encode(&plain[done..cut], tokens.is_empty())?);
+                done = cut;
             }
+            plain.clear();
             tokens.extend(special);
             anyhow::Ok(())
         };
@@ -137,12 +160,9 @@ impl Vocabulary {
                 Piece::Text(text) => plain += text,
                 Piece::Markup(markup) => {
                     let mut done = 0;
-                    for special in self.specials.find_iter(markup) {
+                    for special in self.markup.find_iter(markup) {
                         plain += &markup[done..special.start()];
-                        flush(
-                            &mut plain,
-                            Some(self.table.special_ids[special.pattern().as_usize()]),
-                        )?;
+                        flush(&mut plain, Some(self.markup_ids[special.pattern().as_usize()]))?;
                         done = special.end();
                     }
                     plain += &markup[done..];
@@ -150,12 +170,16 @@ impl Vocabulary {
             }
         }
         flush(&mut plain, None)?;
+        Ok(self.started(tokens))
+    }
+
+    fn started(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         // Some templates write the start token themselves.
         if let Some(start) =
             self.start.filter(|start| self.table.adds_start && tokens.first() != Some(start))
         {
             tokens.insert(0, start);
         }
-        Ok(tokens)
+        tokens
     }
 }

@@ -26,6 +26,7 @@ impl Vocabulary {
             encoder: Box::new(Words),
             bytes,
             special_ids: vec![256, 257],
+            tag_ids: Vec::new(),
             adds_start: false,
         };
         Self::new(table, SpecialTokens { placeholder, start: None, turn_ends: &[END] })

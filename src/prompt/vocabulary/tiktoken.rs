@@ -38,7 +38,13 @@ impl Vocabulary {
         let encoder = CoreBPE::new(bytes.iter().cloned().zip(0..).collect(), ordinary, pieces)?;
         bytes.extend(added.iter().map(|(name, _)| name.clone().into_bytes()));
         Self::new(
-            Table { encoder: Box::new(encoder), bytes, special_ids, adds_start: false },
+            Table {
+                encoder: Box::new(encoder),
+                bytes,
+                special_ids,
+                tag_ids: Vec::new(),
+                adds_start: false,
+            },
             names,
         )
     }

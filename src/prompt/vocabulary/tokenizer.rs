@@ -50,6 +50,11 @@ impl Vocabulary {
                     .filter(|(_, token)| token.special)
                     .map(|(&id, _)| id)
                     .collect(),
+                tag_ids: added
+                    .iter()
+                    .filter(|(_, token)| !token.special && is_tag(&token.content))
+                    .map(|(&id, _)| id)
+                    .collect(),
                 bytes: spellings(&tokenizer),
                 encoder: Box::new(Encoder { tokenizer, opens_with_space }),
             })
@@ -59,6 +64,11 @@ impl Vocabulary {
             names,
         )
     }
+}
+
+/// Other added tokens, such as runs of spaces, are plain text.
+fn is_tag(text: &str) -> bool {
+    text.starts_with('<') && text.ends_with('>')
 }
 
 /// Whether the tokenizer adds a space only at a prompt's start. If so, this turns that off, and

@@ -1,6 +1,7 @@
 //! Makes directions from labelled photos, by contrasting the cache with and without the objects.
 
 pub mod aggregate;
+mod photos;
 mod words;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use crate::model::Model;
 use crate::prompt::unpack_picture;
 use crate::prompt::{Detail, Message, Picture, Prompt, Prompter};
 use crate::storage::files::digest;
+pub use photos::check_photos;
 
 const QUESTION: &str = "Describe this image in detail.";
 

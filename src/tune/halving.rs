@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::answering::Arm;
-use super::benchmarks::{Chair, Truth};
-use super::{Answers, Comparison, Item};
+use crate::eval::answering::Arm;
+use crate::eval::benchmarks::{Chair, Truth};
+use crate::eval::{Answers, Comparison, Item};
 
 /// The fewest photos in the first round. Fewer would tell little even of an arm that loops.
 const FIRST_ROUND: usize = 15;
