@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use serde_json::{Value, json};
 
 use super::App;
@@ -21,12 +21,15 @@ pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> 
 
 pub async fn retrieve(
     State(app): State<Arc<App>>,
+    uri: Uri,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let id = id.map_err(|_| ApiError::invalid("model", "it is not valid UTF-8"))?;
     let catalog = &app.loaded()?.catalog();
     let mut entry = entry(&app, catalog, resolve(&app, catalog, Some(&id))?)?;
-    entry["pti_photos"] = photos(catalog);
+    if uri.query() == Some("photos=true") {
+        entry["pti_photos"] = photos(catalog);
+    }
     Ok(Json(entry))
 }
 

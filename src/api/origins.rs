@@ -46,8 +46,8 @@ fn is_allowed(request: &Request, listed: &[HeaderValue]) -> bool {
     };
     let Some(origin) = header(ORIGIN.as_str()) else {
         // A page's own GET has no origin.
-        let is_browser =
-            header(USER_AGENT.as_str()).is_some_and(|agent| agent.starts_with("Mozilla/"));
+        let is_browser = header(USER_AGENT.as_str())
+            .is_some_and(|agent| agent.starts_with("Mozilla/") && !agent.contains("PowerShell"));
         let is_listed = listed()
             .any(|origin| Url::parse(origin).is_ok_and(|page| page.host() == server.host()));
         let is_reading = request.method() == Method::GET && request.uri().path() != "/health";

@@ -1,18 +1,17 @@
-//! The file that captions are added to, and the two beside it: a record of how its captions were
-//! made, and while a run lasts, a journal of those that are not in it yet.
+//! The file that captions are added to. It is written at the end of a run, and until then they are
+//! kept in a journal beside it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::Row;
-use super::table::{Table, key};
+use super::record::{self, Photo, Record};
+use super::table::Table;
+use super::{Outcome, Row};
 use crate::storage::journal::Journal;
 use crate::storage::{Settings, check_settings, files};
-
-const RECORD_VERSION: u32 = 1;
 
 pub struct CaptionFile {
     path: PathBuf,
@@ -21,72 +20,63 @@ pub struct CaptionFile {
     journal: Journal,
     /// The rows of the journal, by their photos' digests.
     saved: HashMap<String, Row>,
+    /// Whether what the file holds is to be given up.
+    overwrites: bool,
 }
 
-#[derive(Default, Deserialize, Serialize)]
-struct Record {
-    format_version: u32,
-    settings: Settings,
-    /// The digest of each photo when it was described, by its [`key`].
-    photos: BTreeMap<PathBuf, String>,
-}
-
+/// A journal has its settings, and then rows.
 #[derive(Deserialize, Serialize)]
-struct Entry {
-    digest: String,
-    row: Row,
-}
-
-fn record_path(path: &Path) -> PathBuf {
-    path.with_added_extension("record")
-}
-
-fn journal_path(path: &Path) -> PathBuf {
-    path.with_added_extension("partial")
+#[serde(rename_all = "lowercase")]
+enum Entry {
+    Settings(Settings),
+    Caption { digest: String, row: Row },
 }
 
 impl CaptionFile {
     /// Refuses a file that captions cannot be added to. Called before the model loads.
-    pub fn check(path: &Path, may_overwrite: bool) -> Result<()> {
-        Table::empty(path)?;
+    pub fn check(path: &Path, overwrites: bool) -> Result<()> {
         files::check_writable(path)?;
-        if may_overwrite { Ok(()) } else { read(path).map(drop) }
+        read(path, overwrites).map(drop)
     }
 
-    pub fn open(path: PathBuf, settings: Settings, may_overwrite: bool) -> Result<Self> {
-        let resumed = read(&path).and_then(|(table, record)| {
-            let has_work = files::has_contents(&path) || files::has_contents(&journal_path(&path));
-            let record = record.filter(|_| has_work);
-            if let Some(record) = &record {
-                check_settings(&path, record.settings.clone(), &settings).map_err(|change| {
-                    anyhow::anyhow!("{change}, or start again with --overwrite")
-                })?;
+    pub fn open(path: PathBuf, settings: Settings, overwrites: bool) -> Result<Self> {
+        let (table, record) = read(&path, overwrites)?;
+        let advise = |change| anyhow!("{change}, or start again with --overwrite");
+        match &record {
+            Some(record) => {
+                check_settings(&path, record.settings.clone(), &settings).map_err(advise)?
             }
-            Ok((table, record.unwrap_or_default()))
-        });
-        let is_replaced = resumed.is_err() && may_overwrite;
-        let (table, record) =
-            if is_replaced { (Table::empty(&path)?, Record::default()) } else { resumed? };
-        if is_replaced {
-            // Otherwise a run that is killed would leave the old rows under the new settings.
-            files::write(&path, b"")?;
-            files::write(&journal_path(&path), b"")?;
+            None if !overwrites && files::has_contents(&path) => {
+                tracing::warn!(
+                    "the captions in {} are kept, though nothing says how they were made",
+                    path.display()
+                )
+            }
+            None => {}
         }
-        let (journal, entries) = Journal::open::<Entry>(&journal_path(&path))?;
-        if !entries.is_empty() {
-            tracing::info!("{} captions are saved from a run that was cut off", entries.len());
+        let journal_path = journal_path(&path);
+        let journal = Journal::lock(&journal_path)?;
+        let saved = match resume(&journal, &journal_path, &settings) {
+            Err(_) if overwrites => HashMap::new(),
+            saved => saved.map_err(advise)?,
+        };
+        match saved.len() {
+            0 => journal.restart_with(&Entry::Settings(settings.clone()))?,
+            count => tracing::info!("{count} captions are saved from a run that was cut off"),
         }
-        let saved = entries.into_iter().map(|entry| (entry.digest, entry.row)).collect();
-        let record = Record { format_version: RECORD_VERSION, settings, photos: record.photos };
-        files::write(&record_path(&path), &serde_json::to_vec(&record)?)?;
-        Ok(Self { path, table, record, journal, saved })
+        let record = record.unwrap_or_else(|| Record::new(settings));
+        Ok(Self { path, table, record, journal, saved, overwrites })
+    }
+
+    /// The `file` of the photo's row. It has no digest if it cannot be read.
+    pub fn name(&self, photo: &Path, digest: Option<&str>) -> String {
+        self.record.name(photo, &record::place(photo, &self.path), digest)
     }
 
     /// Whether the file has a caption of the photo as it is now. With no digest on record, it is
     /// taken to be unchanged.
     pub fn is_up_to_date(&self, file: &str, digest: &str) -> bool {
-        self.table.has_caption(file)
-            && self.record.photos.get(&key(file)).is_none_or(|known| known == digest)
+        self.table.has_caption(file) && self.record.digest(file).is_none_or(|known| known == digest)
     }
 
     pub fn saved(&self, digest: &str) -> Option<&Row> {
@@ -94,23 +84,37 @@ impl CaptionFile {
     }
 
     pub fn save(&self, digest: &str, row: &Row) -> Result<()> {
-        self.journal.add(&Entry { digest: digest.into(), row: row.clone() })
+        self.journal.add(&Entry::Caption { digest: digest.into(), row: row.clone() })
     }
 
-    /// Each row comes with its photo's digest, unless it has an error. An error replaces no caption.
-    pub fn finish(mut self, rows: impl Iterator<Item = (Row, Option<String>)>) -> Result<()> {
+    pub(super) fn finish<'a>(
+        mut self,
+        outcomes: impl Iterator<Item = (&'a PathBuf, Outcome)>,
+    ) -> Result<()> {
         // The user may have edited it meanwhile.
-        let mut table = Table::read(&self.path, true)?;
-        for (row, digest) in rows {
-            if digest.is_some() || !table.has_caption(&row.file) {
-                table.put(&row)?;
-            }
-            if let Some(digest) = digest {
-                self.record.photos.insert(key(&row.file), digest);
-            }
+        let mut table = if self.overwrites { self.table } else { Table::read(&self.path, true)? };
+        for (photo, outcome) in outcomes {
+            let (file, digest) = match outcome {
+                Outcome::Failed(Row { file, error: Some(cause), .. })
+                    if table.has_caption(&file) =>
+                {
+                    tracing::warn!("{file} keeps its earlier caption: {cause}");
+                    continue;
+                }
+                Outcome::Failed(row) => {
+                    table.put(&row)?;
+                    continue;
+                }
+                Outcome::Described(row, digest) => {
+                    table.put(&row)?;
+                    (row.file, digest)
+                }
+                Outcome::UpToDate { file, digest } => (file, digest),
+            };
+            self.record.add(&file, Photo { place: record::place(photo, &self.path), digest });
         }
         files::write(&self.path, &table.bytes()?)?;
-        files::write(&record_path(&self.path), &serde_json::to_vec(&self.record)?)?;
+        self.record.write(&self.path)?;
         let journal = journal_path(&self.path);
         std::fs::remove_file(&journal)
             .with_context(|| format!("cannot remove {}", journal.display()))?;
@@ -119,24 +123,33 @@ impl CaptionFile {
     }
 }
 
-fn read(path: &Path) -> Result<(Table, Option<Record>)> {
-    let read = || {
-        let record_path = record_path(path);
-        let record: Option<Record> =
-            record_path.exists().then(|| files::read_json(&record_path)).transpose()?;
-        match &record {
-            Some(record) => {
-                ensure!(record.format_version == RECORD_VERSION, "it is from a later release")
-            }
-            None => ensure!(
-                !files::has_contents(&journal_path(path)),
-                "nothing says how the captions in {} were made",
-                journal_path(path).display()
-            ),
+fn journal_path(path: &Path) -> PathBuf {
+    path.with_added_extension("partial")
+}
+
+fn resume(journal: &Journal, path: &Path, settings: &Settings) -> Result<HashMap<String, Row>> {
+    let mut begun = Settings::new();
+    let mut saved = HashMap::new();
+    for entry in journal.read().map_err(|cause| anyhow!("{cause:#}. Choose another --out"))? {
+        match entry {
+            Entry::Settings(settings) => begun = settings,
+            Entry::Caption { digest, row } => _ = saved.insert(digest, row),
         }
-        Ok((Table::read(path, record.is_some())?, record))
-    };
-    read().map_err(|cause: anyhow::Error| {
-        anyhow::anyhow!("cannot add captions to {}: {cause:#}. Choose another --out, or replace it with --overwrite", path.display())
+    }
+    if !saved.is_empty() {
+        check_settings(path, begun, settings)?;
+    }
+    Ok(saved)
+}
+
+fn read(path: &Path, overwrites: bool) -> Result<(Table, Option<Record>)> {
+    let empty = Table::empty(path)?;
+    if overwrites || !files::has_contents(path) {
+        return Ok((empty, None));
+    }
+    let read =
+        Record::of(path).and_then(|record| Ok((Table::read(path, record.is_some())?, record)));
+    read.map_err(|cause| {
+        anyhow!("cannot add captions to {}: {cause:#}. Choose another --out, or replace it with --overwrite", path.display())
     })
 }

@@ -3,6 +3,7 @@
 mod file;
 mod output;
 mod photos;
+mod record;
 mod table;
 mod terminal;
 
@@ -49,7 +50,10 @@ enum Outcome {
     Described(Row, String),
     Failed(Row),
     /// The file has its caption already.
-    UpToDate,
+    UpToDate {
+        file: String,
+        digest: String,
+    },
 }
 
 impl Captioner {
@@ -66,7 +70,7 @@ impl Captioner {
             Ok(())
         })?;
         drop(progress);
-        output.finish()
+        output.finish(photos)
     }
 
     /// All that decides a caption, besides its photo and the model.
@@ -78,6 +82,7 @@ impl Captioner {
         let checks = verify.as_ref().map(|_| self.service.catalog().checks.digest());
         Ok(serde_json::from_value(json!({
             "prompt": self.prompt, "pti": shift, "detail": detail, "max_tokens": limit.and_then(Limit::tokens),
+            "temperature": self.preferences.sampling.temperature.map(|value| value.to_string()),
             "verify": verify, "checks": checks,
         }))?)
     }
@@ -94,29 +99,28 @@ impl Captioner {
         out: Option<&CaptionFile>,
         permits: &Semaphore,
     ) -> Result<Outcome> {
-        let file = path.display().to_string();
-        let failed = |cause: anyhow::Error| {
-            Ok(Outcome::Failed(Row {
-                file: file.clone(),
-                error: Some(cause.to_string()),
-                ..Row::default()
-            }))
+        let name = |digest: Option<&str>| {
+            out.map_or(path.display().to_string(), |out| out.name(path, digest))
+        };
+        let failed = |file, cause: anyhow::Error| {
+            Ok(Outcome::Failed(Row { file, error: Some(cause.to_string()), ..Row::default() }))
         };
         let permit = permits.acquire().await;
         let photo = match photos::read(path) {
             Ok(photo) => photo,
-            Err(cause) => return failed(cause),
+            Err(cause) => return failed(name(None), cause),
         };
         let digest = digest(&photo);
+        let file = name(Some(&digest));
         if out.is_some_and(|out| out.is_up_to_date(&file, &digest)) {
-            return Ok(Outcome::UpToDate);
+            return Ok(Outcome::UpToDate { file, digest });
         }
         if let Some(saved) = out.and_then(|out| out.saved(&digest)) {
             return Ok(Outcome::Described(Row { file, ..saved.clone() }, digest));
         }
         let answer = match self.start(photo) {
             Ok(answer) => answer,
-            Err(cause) => return failed(cause),
+            Err(cause) => return failed(file, cause),
         };
         drop(permit);
 

@@ -1,11 +1,12 @@
 //! Where the rows go. They are made in any order, and come out in the order of the photos.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 
-use super::{CaptionFile, Outcome, terminal};
+use super::{CaptionFile, Outcome, Row, terminal};
 
 pub(super) struct Output {
     /// `None` if the rows are printed instead.
@@ -38,27 +39,24 @@ impl Output {
     }
 
     /// Returns how many photos failed.
-    pub fn finish(self) -> Result<usize> {
+    pub fn finish(self, photos: &[PathBuf]) -> Result<usize> {
         let outcomes =
             self.outcomes.into_inner().expect("nothing panics while it is held").by_index;
-        let count = outcomes.len();
-        let rows = Vec::from_iter(outcomes.into_values().filter_map(|outcome| match outcome {
-            Outcome::Described(row, digest) => Some((row, Some(digest))),
-            Outcome::Failed(row) => Some((row, None)),
-            Outcome::UpToDate => None,
+        let failures = Vec::from_iter(outcomes.values().filter_map(|outcome| match outcome {
+            Outcome::Failed(Row { file, error, .. }) => Some((file, error.as_ref()?)),
+            _ => None,
         }));
-        let errors = Vec::from_iter(
-            rows.iter().filter_map(|(row, _)| Some((&row.file, row.error.as_ref()?))),
-        );
-        // A mistyped path is to leave no row behind.
-        if let Some((file, error)) = errors.first().filter(|_| errors.len() == count) {
+        // A mistyped path is to replace nothing, and leave no row behind.
+        if let Some((file, error)) = failures.first().filter(|_| failures.len() == photos.len()) {
             bail!("no photo could be described. {file}: {error}");
         }
-        let failed = errors.len();
-        if rows.len() < count {
-            tracing::info!("{} photos had their captions already", count - rows.len());
+        let failed = failures.len();
+        let kept =
+            outcomes.values().filter(|outcome| matches!(outcome, Outcome::UpToDate { .. })).count();
+        if kept > 0 {
+            tracing::info!("{kept} photos had their captions already");
         }
-        self.file.map(|file| file.finish(rows.into_iter())).transpose()?;
+        self.file.map(|file| file.finish(photos.iter().zip(outcomes.into_values()))).transpose()?;
         Ok(failed)
     }
 }

@@ -2,7 +2,7 @@
 //! changed or added in it is kept.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
@@ -33,11 +33,9 @@ enum Lines {
     Json(Vec<String>),
 }
 
-/// The same for every spelling of a path. It is relative if it can be, so that a folder can be moved.
+/// The same whether or not a name starts with `./`.
 pub fn key(file: &str) -> PathBuf {
-    let whole = std::path::absolute(file).unwrap_or(file.into());
-    let here = std::env::current_dir().unwrap_or_default();
-    whole.strip_prefix(here).unwrap_or(&whole).into()
+    Path::new(file).components().filter(|part| *part != Component::CurDir).collect()
 }
 
 impl Table {

@@ -14,11 +14,14 @@ use super::overwrite::OverwriteArg;
 use crate::caption::{CaptionFile, Captioner, find_photos};
 use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
-use crate::service::{Limit, Preferences, Steering, Switch};
+use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
 use crate::verify::{self, Action, Verify};
 
 /// The exit code of a run that described some photos, and not all.
 const INCOMPLETE: u8 = 3;
+
+/// So that a photo always gets the same caption, even from a checkpoint that samples.
+const SEED: u64 = 0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,6 +56,10 @@ pub struct Args {
     #[arg(long, default_value = "auto")]
     detail: Detail,
 
+    /// As in a request. 0 is greedy [default: the checkpoint's, or else 0]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+
     /// The longest caption [default: no limit, but a loop is ended]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroU32>,
@@ -84,8 +91,8 @@ fn steering(text: &str) -> Result<Steering, String> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let photos = find_photos(&args.paths)?;
-    let may_overwrite = args.replacing.overwrite;
-    args.out.iter().try_for_each(|path| CaptionFile::check(path, may_overwrite))?;
+    let overwrites = args.replacing.overwrite;
+    args.out.iter().try_for_each(|path| CaptionFile::check(path, overwrites))?;
     let loaded = Loaded::new(&args.model, &args.catalog, &args.engine)?;
     let action = match args.verify {
         Check::Mark => Some(Action::Mark),
@@ -100,13 +107,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         verify: Some(Switch::exactly(verify)),
         limit: args.max_tokens.map(|count| Limit::Tokens(count.get() as usize)),
         detail: Some(args.detail),
+        sampling: SamplingSettings { temperature: args.temperature, ..SamplingSettings::default() },
+        seed: Some(SEED),
         ..Preferences::default()
     };
     let captioner = Captioner { service: loaded.service.clone(), prompt: args.prompt, preferences };
     let mut settings = captioner.settings()?;
     let open = |path| {
-        settings.extend(loaded.settings(Strategy::Served { seed: 0 })?);
-        CaptionFile::open(path, settings, may_overwrite)
+        settings.extend(loaded.settings(Strategy::Served { seed: SEED })?);
+        CaptionFile::open(path, settings, overwrites)
     };
     match captioner.describe_all(&photos, args.out.map(open).transpose()?)? {
         0 => Ok(ExitCode::SUCCESS),

@@ -289,6 +289,7 @@ impl Common {
                 "--images has none of the photos, such as {}",
                 items[0].photo.display()
             );
+            Run::refuse_in(&self.out)?;
             Report::claim(&self.out)?;
             return Ok(Answered {
                 items,

@@ -16,7 +16,7 @@ use crate::methods::vti;
 use crate::prompt::Detail;
 use crate::steering::Strengths;
 use crate::steering::extract::{Extractor, check_photos};
-use crate::storage::files;
+use crate::storage::{Output, files};
 use crate::support::progress::Progress;
 
 #[derive(clap::Args)]
@@ -83,15 +83,15 @@ enum Method {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.replacing.claim(&args.out, None)?;
+    let output = args.replacing.claim(&args.out, None)?;
     match (args.method, &args.pairs) {
-        (Method::Pti, None) => for_pti(&args),
-        (Method::Vti, Some(pairs)) => for_vti(&args, pairs),
+        (Method::Pti, None) => for_pti(&args, &output),
+        (Method::Vti, Some(pairs)) => for_vti(&args, pairs, &output),
         _ => bail!("--pairs goes with --method vti"),
     }
 }
 
-fn for_vti(args: &Args, pairs: &Path) -> Result<()> {
+fn for_vti(args: &Args, pairs: &Path, output: &Output) -> Result<()> {
     let mut pairs: Vec<vti::Pair> = args.draw(files::read_records(pairs)?);
     for pair in &mut pairs {
         pair.image = args.labels.images.clone().unwrap_or_default().join(&pair.image);
@@ -107,14 +107,14 @@ fn for_vti(args: &Args, pairs: &Path) -> Result<()> {
     };
     let progress = Progress::new(pairs.len(), "photos");
     let mut rng = ChaCha8Rng::seed_from_u64(args.seed);
-    extractor
-        .run(&pairs, args.components, &mut rng, move || progress.advance())?
-        .write(&args.out, &model.identity)?;
+    let directions =
+        extractor.run(&pairs, args.components, &mut rng, move || progress.advance())?;
+    output.write_with(|path| directions.write(path, &model.identity))?;
     tracing::info!("wrote {}. Load it with --vti-directions", args.out.display());
     Ok(())
 }
 
-fn for_pti(args: &Args) -> Result<()> {
+fn for_pti(args: &Args, output: &Output) -> Result<()> {
     let Labels { photos, categories } = args.labels.read()?;
     let photos = args.choose(photos)?;
     let mut names = Objects::common();
@@ -141,7 +141,8 @@ fn for_pti(args: &Args) -> Result<()> {
         ("regions".into(), if args.boxes { "boxes" } else { "as labelled" }.into()),
         ("seed".into(), args.seed.to_string()),
     ];
-    extractor.finish(args.components, args.strengths, provenance.into())?.write(&args.out)?;
+    let directions = extractor.finish(args.components, args.strengths, provenance.into())?;
+    output.write_with(|path| directions.write(path))?;
     tracing::info!("wrote {}, with the strengths {}", args.out.display(), args.strengths);
     Ok(())
 }

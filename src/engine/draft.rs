@@ -183,6 +183,12 @@ impl Draft {
 
     fn loops_with(&mut self, token: u32, bytes: &[u8]) -> bool {
         let Some(watch) = &mut self.loop_watch else { return false };
+        // What a format forces is no choice of the model's.
+        let allowed =
+            self.grammar.as_ref().and_then(Grammar::allowed).filter(|_| self.thought.is_none());
+        if allowed.is_some_and(|mask| mask.iter().map(|bits| bits.count_ones()).sum::<u32>() == 1) {
+            return false;
+        }
         // An answer may well say again what its thought has tried out.
         if self.thought.as_ref().is_some_and(Thought::is_closed) {
             *watch = LoopWatch::default();

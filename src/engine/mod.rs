@@ -97,7 +97,7 @@ impl Request {
 /// What decides the answer, for the log. It has none of the user's text.
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { prompt, shift, choices, sampling, stopping, .. } = self;
+        let Self { prompt, shift, choices, beams, sampling, stopping, .. } = self;
         let Sampling { temperature, top_p, top_k, min_p, repetition_penalty, .. } = sampling;
         let Sampling { presence_penalty, frequency_penalty, unrepeatable_run, .. } = sampling;
         let Stopping { max_tokens, min_tokens, ends_loops, .. } = stopping;
@@ -108,6 +108,17 @@ impl fmt::Display for Request {
             top_k.unwrap_or(0)
         )?;
         write!(f, "penalties {presence_penalty}, {frequency_penalty} and {repetition_penalty}, ")?;
+        write!(
+            f,
+            "repeat_last_n {}, ",
+            sampling.repetition_window.map_or(-1, |count| count as i64)
+        )?;
+        write!(
+            f,
+            "{} beams, {} stop tokens, ",
+            beams.map_or(1, |beams| beams.count),
+            stopping.tokens.len()
+        )?;
         write!(f, "no_repeat_ngram_size {}, ", unrepeatable_run.unwrap_or(0))?;
         write!(f, "{min_tokens} to {max_tokens} new tokens, ends_loops {ends_loops}, ")?;
         match shift {

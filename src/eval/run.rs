@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::answering::Asking;
 use super::{Item, Reply, Report};
@@ -46,12 +46,21 @@ pub struct Begun {
 impl Begun {
     /// `None` unless the folder holds a run with some answers.
     pub fn of_run(folder: &Path) -> Option<Self> {
-        Self::read(&folder.join(MANIFEST)).filter(|_| files::has_contents(&folder.join(ANSWERS)))
+        files::has_contents(&folder.join(ANSWERS)).then(|| Self::read(&folder.join(MANIFEST)))?
     }
 
     /// From the `settings` of a JSON file. A fault in it is reported when the work is opened.
     pub fn read(path: &Path) -> Option<Self> {
-        Self::deserialize(files::read_json::<Value>(path).ok()?.get("settings")?).ok()
+        let begun =
+            Self::deserialize(files::read_json::<Value>(path).ok()?.get("settings")?).ok()?;
+        let Self { asking, dtype } = &begun;
+        tracing::info!(
+            dtype,
+            "resuming the work in {}, which began with {}",
+            path.display(),
+            json!(asking)
+        );
+        Some(begun)
     }
 }
 
@@ -87,6 +96,14 @@ impl Run {
     /// before the model loads.
     pub fn prepare(folder: &Path) -> Result<()> {
         Self::claim(folder).map(drop)
+    }
+
+    /// For a report on other answers, which must not take the place of a run's.
+    pub fn refuse_in(folder: &Path) -> Result<()> {
+        let has_run =
+            [MANIFEST, ANSWERS].iter().all(|name| files::has_contents(&folder.join(name)));
+        ensure!(!has_run, "{} holds a run. Choose another --out", folder.display());
+        Ok(())
     }
 
     fn claim(folder: &Path) -> Result<Option<Manifest>> {

@@ -14,8 +14,19 @@ use crate::storage::files::read_records;
 const TEXT_KEYS: [&str; 6] = ["caption", "response", "model_answer", "answer", "output", "text"];
 
 /// Where a record may name its photo. The first is `pti caption`'s.
-const PHOTO_KEYS: [&str; 8] =
-    ["file", "file_name", "filename", "image", "image_path", "image_src", "photo", "path"];
+const PHOTO_KEYS: [&str; 11] = [
+    "file",
+    "file_name",
+    "filename",
+    "image",
+    "img",
+    "image_name",
+    "image_file",
+    "image_path",
+    "image_src",
+    "photo",
+    "path",
+];
 
 type Record = Map<String, Value>;
 
@@ -101,9 +112,11 @@ impl<'a> Questions<'a> {
         match (named, id) {
             // A bare `id` may be only the number of a row.
             (Some(_), _) if about.len() == 1 && !record.contains_key(id_key) => Ok(about[0]),
-            (Some(name), Some(Id(id))) if !about.is_empty() => identified
-                .filter(is_possible)
-                .with_context(|| format!("answers `{id}`, which is not about {name}")),
+            (Some(name), Some(Id(id))) if !about.is_empty() || !record.contains_key(id_key) => {
+                identified
+                    .filter(is_possible)
+                    .with_context(|| format!("answers `{id}`, which is not about {name}"))
+            }
             (_, Some(Id(id))) => {
                 identified.with_context(|| format!("answers `{id}`, which the labels do not have"))
             }

@@ -24,11 +24,12 @@ const MOST_MISSED_ENDS: usize = 3;
 /// How long a prompt asks its answer to be.
 #[derive(Clone)]
 pub enum Length {
-    /// For as long as new things are named. An answer that ends sooner than a description should
-    /// is corrected only if the prompt asked for detail.
-    Open {
-        is_detailed: bool,
-    },
+    /// A description goes on while new things are named, and is corrected if it ends too soon.
+    Detailed,
+    /// The same, but it may end soon.
+    Open,
+    /// The user's prompt may state any length, so only an answer that runs long is corrected.
+    Unknown,
     Sentences(RangeInclusive<usize>),
 }
 
@@ -61,12 +62,11 @@ impl Answered<'_> {
                 Length::Sentences(wanted) => {
                     (index + 1 >= *wanted.end()).then_some((true, TIME_TO_END))
                 }
-                Length::Open { is_detailed } if place < FEWEST_TOKENS => {
-                    (*is_detailed || !ends_here).then_some((false, TOO_SOON))
-                }
-                // Nothing is known of what would have followed.
-                Length::Open { .. } if index + 1 == places.len() => None,
-                Length::Open { .. } => Some(match self.most_to_gain(&places[index..]) {
+                Length::Detailed if place < FEWEST_TOKENS => Some((false, TOO_SOON)),
+                Length::Open if place < FEWEST_TOKENS && !ends_here => Some((false, TOO_SOON)),
+                // After the last sentence, nothing is known of what would have followed.
+                _ if place < FEWEST_TOKENS || index + 1 == places.len() => None,
+                _ => Some(match self.most_to_gain(&places[index..]) {
                     ..=0.0 => (true, TIME_TO_END),
                     gain => (false, gain.min(MOST_AT_STAKE)),
                 }),
@@ -134,13 +134,14 @@ mod tests {
     fn a_description_goes_on_while_that_pays_and_its_filler_is_left_out_of_the_lesson() {
         let earned = [0.0, 0.0, 0.0, 0.5, -1.0, 0.5, 0.0, 0.0, 0.0, 0.0];
         let expected = "on 50, on 100, on 150, end 200, on 250, end 300, end 350";
-        assert_eq!(verdicts(&earned, Length::Open { is_detailed: true }), (expected.into(), 351));
+        assert_eq!(verdicts(&earned, Length::Detailed), (expected.into(), 351));
     }
 
     #[test]
     fn a_short_answer_is_corrected_only_if_detail_was_asked_for() {
-        assert_eq!(verdicts(&[0.0; 2], Length::Open { is_detailed: true }).0, "on 50, on 100");
-        assert_eq!(verdicts(&[0.0; 2], Length::Open { is_detailed: false }).0, "on 50");
+        assert_eq!(verdicts(&[0.0; 2], Length::Detailed).0, "on 50, on 100");
+        assert_eq!(verdicts(&[0.0; 2], Length::Open).0, "on 50");
+        assert_eq!(verdicts(&[0.0; 2], Length::Unknown).0, "");
     }
 
     #[test]

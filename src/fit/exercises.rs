@@ -8,13 +8,13 @@ use image::RgbImage;
 use super::documents::Document;
 use super::endings::Length;
 use crate::eval::Item;
-use crate::prompt::{Detail, unpack_picture};
+use crate::prompt::{Detail, Message, unpack_picture};
 
 /// These alternate with the user's own prompt, so that the directions are not tied to one prompt.
-const LONG_PROMPTS: [&str; 3] = [
-    "Describe this image in detail.",
-    "Write a detailed description of this photo.",
-    "Describe this image.",
+const LONG_PROMPTS: [(&str, Length); 3] = [
+    ("Describe this image in detail.", Length::Detailed),
+    ("Write a detailed description of this photo.", Length::Detailed),
+    ("Describe this image.", Length::Open),
 ];
 
 /// Each with the fewest and the most sentences that it allows.
@@ -112,8 +112,11 @@ pub fn exercises(
         aim: Aim::Keep,
     };
 
-    let prompt = turn(2).map_or_else(|| cycled(&LONG_PROMPTS, number / 2), |_| &*item.question);
-    let length = Length::Open { is_detailed: prompt.contains("detail") };
+    let (prompt, length) = match (number.is_multiple_of(2), &*item.question) {
+        (true, Message::DESCRIBE) => (Message::DESCRIBE, Length::Detailed),
+        (true, own) => (own, Length::Unknown),
+        (false, _) => cycled(&LONG_PROMPTS, number / 2),
+    };
     let mut exercises = vec![of_photo(prompt, None, Aim::Improve(length))];
     if let Some(turn) = turn(SHORT_EVERY) {
         let (prompt, fewest, most) = cycled(&SHORT_PROMPTS, turn);
@@ -135,6 +138,6 @@ pub fn exercises(
     Ok(exercises)
 }
 
-fn cycled<T: Copy>(items: &[T], turn: usize) -> T {
-    items[turn % items.len()]
+fn cycled<T: Clone>(items: &[T], turn: usize) -> T {
+    items[turn % items.len()].clone()
 }

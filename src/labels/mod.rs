@@ -47,6 +47,8 @@ enum Region {
     Pixels { mask: Option<Box<RawValue>>, bounds: Option<[f64; 4]> },
     /// A polygon, `x, y, x, y, …`, in shares of the photo's width and height.
     Relative(Vec<f64>),
+    /// A line of YOLO's that may be a polygon or a pose.
+    Unclear,
 }
 
 /// Files give ids as numbers or as text.
@@ -166,6 +168,9 @@ impl Photo {
                 Region::Pixels { bounds, .. } => {
                     Segmentation::Polygons(Vec::from_iter(bounds.map(rectangle)))
                 }
+                Region::Unclear => anyhow::bail!(
+                    "its labels may be polygons or keypoints. Give --names a data.yaml, with `kpt_shape` if they are keypoints"
+                ),
                 Region::Relative(points) => {
                     let sides = [size.0, size.1].map(f64::from).into_iter().cycle();
                     let outline =

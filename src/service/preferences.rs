@@ -86,13 +86,15 @@ impl Limit {
 }
 
 impl Steering {
+    pub const RULE: &str = "it must be true, false or an object";
+
     /// Reads a `pti` field that is not `null`.
     pub fn parse(field: Value) -> Result<Self> {
         match field {
             Value::Bool(false) => Ok(Self::Off),
             Value::Bool(true) => Ok(Self::Loaded(steering::Settings::default())),
             Value::Object(keys) => Ok(Self::Loaded(serde_path_to_error::deserialize(keys)?)),
-            _ => anyhow::bail!("it must be true, false or an object"),
+            _ => anyhow::bail!(Self::RULE),
         }
     }
 

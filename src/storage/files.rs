@@ -95,7 +95,7 @@ pub fn has_contents(path: &Path) -> bool {
 }
 
 /// Where a symbolic link leads, even if nothing is there yet. Any other path stays as it is.
-fn link_target(path: &Path) -> PathBuf {
+pub fn link_target(path: &Path) -> PathBuf {
     let follow = |link: &PathBuf| Some(link.with_file_name(link.read_link().ok()?));
     std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
 }

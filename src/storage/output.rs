@@ -13,22 +13,33 @@ const RECEIPT: &str = "output.digest";
 pub struct Output {
     pub path: PathBuf,
     receipt: Option<PathBuf>,
+    may_overwrite: bool,
 }
 
 impl Output {
     /// Called before the work starts. `job` is the folder from which that work resumes, if it has one.
     pub fn claim(path: &Path, job: Option<&Path>, may_overwrite: bool) -> Result<Self> {
         files::check_writable(path)?;
-        let output = Self { path: path.into(), receipt: job.map(|folder| folder.join(RECEIPT)) };
+        let output = Self {
+            path: path.into(),
+            receipt: job.map(|folder| folder.join(RECEIPT)),
+            may_overwrite,
+        };
+        output.check().map(|()| output)
+    }
+
+    fn check(&self) -> Result<()> {
         ensure!(
-            may_overwrite || !files::has_contents(path) || output.is_this_jobs(),
+            self.may_overwrite || !files::has_contents(&self.path) || self.is_this_jobs(),
             "{} exists. Choose another name, or replace it with --overwrite",
-            path.display()
+            self.path.display()
         );
-        Ok(output)
+        Ok(())
     }
 
     pub fn write_with(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        // Hours may have passed since the claim.
+        self.check()?;
         write(&self.path)?;
         let Some(receipt) = &self.receipt else { return Ok(()) };
         files::write(receipt, self.digest()?.as_bytes())

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Server, assert_has, fixture, image_part, pti, text_of, user, wait_until, with,
+    Server, assert_has, finish, fixture, image_part, pti, text_of, user, wait_until, with,
 };
 use crate::scoring::Desk;
 
@@ -68,10 +68,8 @@ fn a_folder_gets_the_servers_answers_and_a_bad_file_stops_nothing() {
     assert_has(&String::from_utf8_lossy(&coloured.stdout), "\u{1b}[31m");
     assert!(!desk.run(&format!("{command} --verify off"), 3).contains("Doubted"));
 
-    let mistyped = desk.run(
-        &format!("{} --verify rewrite --out out.jsonl", command.replace("photos", "fotos")),
-        1,
-    );
+    let mistyped =
+        desk.run(&format!("{} --out out.jsonl --overwrite", command.replace("photos", "fotos")), 1);
     assert_has(&mistyped, "no photo could be described. fotos: ");
     assert_eq!(rows(&desk, "out.jsonl").len(), 4);
     assert_has(&desk.run("caption photos --out out.xlsx", 1), "must end in .csv or .jsonl");
@@ -110,14 +108,14 @@ fn a_killed_run_resumes_and_a_formula_stays_text() {
     let command = format!("caption =1+1.png slow.png {MODEL} --max-tokens 9 --out out.csv");
     let first = Server::spawn(pti(&command).current_dir(desk.path("")));
     let journal = || std::fs::read_to_string(desk.path("out.csv.partial")).unwrap_or_default();
-    wait_until(|| journal().ends_with('\n'));
+    wait_until(|| journal().matches('\n').count() == 2);
     drop(first);
 
-    let mut entry: Value = journal().parse().unwrap();
-    entry["row"]["caption"] = json!(" =HYPERLINK(\"x\"),\né");
+    let [settings, mut entry] = <[Value; 2]>::try_from(rows(&desk, "out.csv.partial")).unwrap();
+    entry["caption"]["row"]["caption"] = json!(" =HYPERLINK(\"x\"),\né");
     std::fs::remove_file(desk.path("slow.png")).unwrap();
     desk.write("slow.png", picture("two"));
-    let cut_off = format!("{entry}\n{{\"digest\": \"cut");
+    let cut_off = format!("{settings}\n{entry}\n{{\"caption\": {{\"cut");
     desk.write("out.csv.partial", &cut_off);
     let other = desk.run(&format!("{command} --prompt Other?"), 1);
     assert_has(
@@ -176,6 +174,23 @@ fn only_new_and_changed_photos_are_described_and_the_users_edits_stay() {
     assert_eq!(table[2], ["", "", "A note"]);
     assert_eq!([&table[3][1], &table[4][1]], ["./week/c.png", "new.png"]);
     assert_eq!(table.len(), 5);
+}
+
+#[test]
+fn a_row_belongs_to_a_photo_from_whichever_folder_it_is_named() {
+    let desk = desk();
+    desk.write("monday/1.png", picture("one")).write("tuesday/1.png", picture("two"));
+    let caption = |folder: &str, paths: &str| {
+        let mut command = pti(&format!("caption {paths} --max-tokens 5 --model"));
+        command.arg(fixture("tiny")).arg("--out").arg(desk.path("c.jsonl"));
+        finish(command.current_dir(desk.path(folder)), 0)
+    };
+    caption("monday", ".");
+    let monday = desk.read("c.jsonl");
+    caption("tuesday", ".");
+    assert!(desk.read("c.jsonl").starts_with(&monday));
+    assert_has(&caption("", "monday tuesday/../tuesday"), "2 photos had their captions already");
+    assert_eq!(rows(&desk, "c.jsonl").len(), 2);
 }
 
 #[test]

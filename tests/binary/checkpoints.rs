@@ -23,7 +23,8 @@ fn its_generation_config_names_tokens_that_end_an_answer() {
     let length = case.tokens.iter().position(|&token| token == end).unwrap();
     for ids in [json!(end), json!([99_999, end])] {
         let server = serve(&[("generation_config.json", json!({"eos_token_id": ids}).to_string())]);
-        let response = server.chat(&with(&case.request(), json!({"ignore_eos": null})));
+        let response =
+            server.chat(&with(&case.request(), json!({"ignore_eos": null, "pti": null})));
         assert_eq!(bytes_of(&response), case.bytes[..length]);
         assert_eq!(response["choices"][0]["finish_reason"], "stop");
     }

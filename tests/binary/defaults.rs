@@ -89,7 +89,7 @@ fn a_default_out_of_range_stops_the_start_unless_it_is_the_checkpoints() {
 #[test]
 fn with_no_sampling_field_one_choice_is_greedy_and_several_differ() {
     let case = &CASES["text alone"];
-    let request = with(&case.request(), json!({"temperature": null, "seed": 1}));
+    let request = with(&case.request(), json!({"temperature": null, "seed": 1, "pti": null}));
     // The second is as Qwen2.5-VL's, which says greedy in another way.
     for generation in [
         "{}",

@@ -10,7 +10,7 @@ use crate::scoring::Desk;
 const EXTRACT: &str = "extract --model tiny --dtype f32 --instances extract/instances.json";
 
 fn extract(flags: &str, out: &Path) -> String {
-    finish(pti(&format!("{EXTRACT} --images pictures {flags} --out")).arg(out), 0)
+    finish(pti(&format!("{EXTRACT} --images pictures {flags} --overwrite --out")).arg(out), 0)
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn a_box_gives_what_its_mask_gives_in_either_form() {
     let extract = |flags: &str, code| {
         desk.run(
             &format!(
-                "extract --model {} --images photos --captions captions --out out {flags}",
+                "extract --model {} --images photos --captions captions --out out --overwrite {flags}",
                 fixture("tiny").display()
             ),
             code,

@@ -27,7 +27,14 @@ fn another_kind_of_file_is_refused() {
         ("answers.json", "it is not a PyTorch file"),
         ("families/qwen-vl/pytorch_model-00001-of-00002.bin", "it has no `keys`"),
     ] {
-        assert_has(&finish(&mut pti(&format!("{IMPORT} --text {file} --out nowhere/x")), 1), cause);
+        let folder = tempfile::tempdir().unwrap();
+        assert_has(
+            &finish(
+                pti(&format!("{IMPORT} --text {file} --out")).arg(folder.path().join("out")),
+                1,
+            ),
+            cause,
+        );
     }
 }
 
@@ -37,7 +44,10 @@ fn a_file_may_be_a_url_whose_secrets_are_not_kept() {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("out");
     let import = |path: &str, code| {
-        finish(pti(&format!("{IMPORT} --text {} --out", host.url(path))).arg(&out), code)
+        finish(
+            pti(&format!("{IMPORT} --text {} --overwrite --out", host.url(path))).arg(&out),
+            code,
+        )
     };
     let shown = import("text.pt?token=secret", 0);
     assert_has(&shown, &host.url("text.pt"));

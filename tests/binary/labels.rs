@@ -211,6 +211,15 @@ fn a_pose_is_its_box() {
     assert_eq!(of("0 .5 .5 .4 .6 .4 .3 2 0 0 0", ""), of_box);
     assert_eq!(of("0 .5 .5 .4 .6 .4 .3 .9 .1", "--names pose.yaml"), of_box);
     assert_ne!(of("0 .5 .5 .4 .6 .4 .3 .9 .1", ""), of_box);
+    let unclear = yolo("images", "labels", ["0 .5 .5 .4 .6 .4 .3 .9 .1 .2 .2"; 2]);
+    (0..2).for_each(|photo| {
+        _ = unclear.write(
+            &format!("images/{photo}.png"),
+            std::fs::read(fixture("pictures/wide.png")).unwrap(),
+        )
+    });
+    let refusal = unclear.run("extract --model absent --images images --labels labels --out d", 1);
+    assert_has(&refusal, "may be polygons or keypoints");
 }
 
 #[test]
@@ -277,7 +286,7 @@ fn yolos_files_are_found_in_any_case_and_with_any_line_ends_but_must_mostly_be_t
     for name in ["a", "b", "c"] {
         desk.write(&format!("images/val/{name}.png"), "");
     }
-    assert_refuses(&desk, FOLDERS, "3 of 5 photos have no labels");
+    assert_refuses(&desk, FOLDERS, "3 of a folder's 4 photos have no labels");
 }
 
 #[test]

@@ -17,7 +17,9 @@ fn ask(code: i32, answer: impl Fn(Call, Value) + Send + Sync + 'static) -> (Stri
     });
     let desk = Desk::new();
     desk.write("0.png", std::fs::read(fixture("pictures/one.png")).unwrap()).label(&[vec!["dog"]]);
-    let command = format!("eval chair --instances instances.json --max-tokens 7 --url {url}");
+    let command = format!(
+        "eval chair --instances instances.json --decoding greedy --max-tokens 7 --url {url}"
+    );
     let printed = desk.run(&format!("{command} --out run"), code);
     let saved = desk.read("run/answers.jsonl").parse::<Value>().unwrap_or_default();
     (printed, saved["answer"].clone())

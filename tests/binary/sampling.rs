@@ -32,7 +32,7 @@ fn a_seed_repeats_and_choices_differ() {
             .collect()
     };
     assert_eq!(texts(json!(-7)), texts(json!(-7)));
-    let all = [json!(-7), json!(8), Value::Null, Value::Null].map(texts).concat();
+    let all = [json!(-7), json!(-1), json!(-1), Value::Null].map(texts).concat();
     assert_eq!(all.iter().collect::<HashSet<_>>().len(), 16);
 }
 
@@ -133,6 +133,9 @@ fn a_loop_is_ended_unless_the_request_says_how_long_it_may_go_on() {
     {
         assert!((200..250).contains(&length(fields)));
     }
+    let forced =
+        server.chat(&with(&request, json!({"structured_outputs": {"choice": ["a".repeat(400)]}})));
+    assert_eq!((text_of(&forced).len(), reason(&forced)), (400, &json!("stop")));
     assert_eq!(length(json!({"min_tokens": 300})), 300);
     assert_eq!(length(json!({"max_tokens": 400})), 400);
     assert!(length(json!({"max_tokens": -1})) > 900);

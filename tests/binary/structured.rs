@@ -72,6 +72,18 @@ fn forced_text_takes_the_tokens_that_the_tokenizer_gives_it() {
     }
 }
 
+/// Its tokenizer puts a space before any text, and has a second token for each byte.
+#[test]
+fn forced_text_is_not_spelt_in_a_sentencepiece_models_bytes() {
+    let server = crate::families::serve("llava-hub", "");
+    let tokenizer =
+        tokenizers::Tokenizer::from_file(fixture("families/llava-hub/tokenizer.json")).unwrap();
+    let usual = tokenizer.token_to_id("a").unwrap();
+    assert!(tokenizer.token_to_id("<0x61>").is_some_and(|byte| byte != usual));
+    let fields = json!({"structured_outputs": {"choice": ["a"]}, "stop_token_ids": [usual], "max_tokens": 9});
+    assert_eq!(text_of(&server.chat(&with(&user(json!("Hi")), fields))), "");
+}
+
 #[test]
 fn every_way_of_picking_tokens_keeps_to_the_schema() {
     let server = Server::tiny(&cache_of(32));

@@ -157,7 +157,8 @@ impl Fields {
             method,
             verify: verify.map_err(invalid("verify"))?,
             sampling: self.sampling_settings()?,
-            seed: self.seed.map(i64::cast_unsigned),
+            // In vLLM and llama.cpp, -1 asks for a random one.
+            seed: self.seed.filter(|&seed| seed != -1).map(i64::cast_unsigned),
             choices: self.n,
             beams: self.num_beams,
             length_penalty: self.length_penalty,
@@ -172,7 +173,8 @@ impl Fields {
             // Parsed here, so that an error's `param` has the key at fault.
             Value::Object(_) => Some(Steering::Loaded(parse(self.pti.clone(), "pti")?)),
             other => Some(
-                Steering::parse(other.clone()).map_err(|cause| ApiError::invalid("pti", cause))?,
+                Steering::parse(other.clone())
+                    .map_err(|_| ApiError::against_rule("pti", Steering::RULE))?,
             ),
         })
     }

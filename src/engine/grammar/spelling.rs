@@ -19,11 +19,23 @@ pub struct Speller {
 }
 
 impl Speller {
-    /// `None` if the tokenizer changes the text, as by normalising it or adding a space.
+    /// `None` if the tokenizer changes the text, as by normalising it.
     fn usual_tokens(&self, text: &str) -> Option<Vec<u32>> {
-        let tokens = self.vocabulary.encode_text(text).ok()?;
-        let spelt = tokens.iter().flat_map(|&token| self.trie.token(token));
-        spelt.eq(text.as_bytes()).then_some(tokens)
+        // Some tokenizers put a space before any text. A line end in front takes it, and joins nothing.
+        ["", "\n"].into_iter().find_map(|lead| {
+            let mut tokens = self.vocabulary.encode_text(&[lead, text].concat()).ok()?;
+            let mut length = 0;
+            let start = tokens.iter().rposition(|&token| {
+                length += self.trie.token(token).len();
+                length >= text.len()
+            })?;
+            let tokens = tokens.split_off(start);
+            tokens
+                .iter()
+                .flat_map(|&token| self.trie.token(token))
+                .eq(text.as_bytes())
+                .then_some(tokens)
+        })
     }
 }
 

@@ -1,6 +1,5 @@
 //! What the emulated GPU answers.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 

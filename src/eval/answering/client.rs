@@ -65,7 +65,7 @@ impl Client {
 
     /// The photos that a pti server's directions have seen.
     pub fn photos(&self) -> Result<Value> {
-        Ok(self.send(Method::GET, "models/default", "")?["pti_photos"].take())
+        Ok(self.send(Method::GET, "models/default?photos=true", "")?["pti_photos"].take())
     }
 
     /// The text of the answer, and the whole response.

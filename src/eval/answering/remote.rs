@@ -177,10 +177,14 @@ impl Answerer for Remote {
     fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>> {
         let uses_vti = key == PHOTOS && matches!(arm.extras.method, Some(Spec::Vti(_)));
         let directions = arm.definition["directions"].as_str();
-        if !self.can_steer || directions.is_none() && !uses_vti {
+        if directions.is_none() && !uses_vti {
             return Ok(Vec::new());
         }
-        let listed = self.client.photos()?;
+        let listed = self.client.photos().unwrap_or_default();
+        ensure!(
+            listed.is_object(),
+            "the server does not say which photos its directions have seen, and those would flatter them. Upgrade it, or ask it with no gateway between"
+        );
         let lists = directions.map(|name| &listed["directions"][name][key]);
         let lists = lists.into_iter().chain(uses_vti.then(|| &listed["vti"]));
         let digests = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);

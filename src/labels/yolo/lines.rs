@@ -20,6 +20,7 @@ pub struct Line {
 pub enum Shape {
     Polygon,
     BoxAndKeypoints,
+    Unclear,
 }
 
 impl Line {
@@ -47,6 +48,7 @@ impl Line {
                 numbers.truncate(all.len() / 2 * 2);
                 Region::Relative(numbers)
             }
+            (all, Shape::Unclear) if all.len() >= FEWEST_OF_A_POLYGON => Region::Unclear,
             (&[x, y, width, height, ..], _) => {
                 Region::Relative(rectangle([x - width / 2.0, y - height / 2.0, width, height]))
             }
@@ -63,7 +65,8 @@ impl Line {
 }
 
 impl Shape {
-    pub fn of(lines: &[&Line]) -> Self {
+    /// `has_yaml` says that a `data.yaml` would have told of keypoints.
+    pub fn of(lines: &[&Line], has_yaml: bool) -> Self {
         let is_long = |line: &&&Line| line.numbers.len() >= FEWEST_OF_A_POLYGON;
         let long = Vec::from_iter(lines.iter().filter(is_long));
         if long.iter().all(|line| line.has_visibilities()) {
@@ -71,11 +74,8 @@ impl Shape {
         }
         // Outlines differ in length, but for those of rotated boxes, which have eight numbers.
         let length = long[0].numbers.len();
-        if long.len() > 1 && length != 8 && long.iter().all(|line| line.numbers.len() == length) {
-            tracing::warn!(
-                "lines of {length} numbers are read as polygons. If they are keypoints, give --names a data.yaml with `kpt_shape`"
-            );
-        }
-        Self::Polygon
+        let are_alike =
+            long.len() > 1 && length != 8 && long.iter().all(|line| line.numbers.len() == length);
+        if are_alike && !has_yaml { Self::Unclear } else { Self::Polygon }
     }
 }

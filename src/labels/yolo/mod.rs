@@ -4,7 +4,7 @@ mod dataset;
 mod lines;
 mod names;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -51,18 +51,10 @@ impl Labels {
             labels.display(),
             images.unwrap_or(labels).display()
         );
-        let unlabelled = Vec::from_iter(pairs.iter().filter(|pair| !pair.labels.exists()));
-        if 2 * unlabelled.len() > pairs.len() {
-            anyhow::bail!(
-                "{} of {} photos have no labels, such as {}. If they show no object, give each an empty file",
-                unlabelled.len(),
-                pairs.len(),
-                unlabelled[0].labels.display()
-            );
-        }
+        check_mostly_labelled(&pairs)?;
         let shape = match dataset.has_keypoints {
             true => Shape::BoxAndKeypoints,
-            false => Shape::of(&Vec::from_iter(lines.iter().flatten())),
+            false => Shape::of(&Vec::from_iter(lines.iter().flatten()), yaml.is_some()),
         };
         let photo = |((id, pair), lines): ((_, Pair), Vec<Line>)| Photo {
             id,
@@ -152,6 +144,23 @@ fn in_labelled_folders(mut pairs: Vec<Pair>) -> Vec<Pair> {
         );
     }
     pairs
+}
+
+/// A few photos with no labels are backgrounds. Many are labels that were lost, or never made.
+fn check_mostly_labelled(pairs: &[Pair]) -> Result<()> {
+    let mut folders = BTreeMap::<_, Vec<&Pair>>::new();
+    pairs.iter().for_each(|pair| folders.entry(pair.photo.parent()).or_default().push(pair));
+    for pairs in folders.values() {
+        let missing = Vec::from_iter(pairs.iter().filter(|pair| !pair.labels.exists()));
+        ensure!(
+            2 * missing.len() <= pairs.len(),
+            "{} of a folder's {} photos have no labels, such as {}. If they show no object, give each an empty file",
+            missing.len(),
+            pairs.len(),
+            missing[0].labels.display()
+        );
+    }
+    Ok(())
 }
 
 /// Each photo's name without its suffix, or where two of those are the same, its whole path.
