@@ -7,7 +7,7 @@ use crate::scoring::Desk;
 use crate::thinking::prompt_of;
 
 /// The tiny model, with these files added or replaced.
-fn serve(files: &[(&str, String)]) -> Server {
+pub fn serve(files: &[(&str, String)]) -> Server {
     let desk = Desk::new();
     desk.copy_model();
     for (name, text) in files {

@@ -72,6 +72,27 @@ fn forced_text_takes_the_tokens_that_the_tokenizer_gives_it() {
     }
 }
 
+#[test]
+fn a_list_opens_with_one_token_unless_that_would_rule_out_an_answer() {
+    let mut tokenizer: Value =
+        std::fs::read_to_string(fixture("tiny/tokenizer.json")).unwrap().parse().unwrap();
+    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    for (unused, joined) in [("Ā", "[\""), ("ā", "[]")] {
+        let token = vocabulary.remove(unused).unwrap();
+        vocabulary.insert(joined.into(), token);
+    }
+    let bias = Map::from_iter([(vocabulary["["].to_string(), json!(100))]);
+    let server = crate::checkpoints::serve(&[("tokenizer.json", tokenizer.to_string())]);
+    let fields = json!({"max_tokens": 1, "logit_bias": bias});
+    let opening = |items| {
+        let request = with(&user(json!("Hi")), fields.clone());
+        text_of(&server.chat(&shaped(&request, json!({"type": "array", "items": {"type": items}}))))
+            .to_string()
+    };
+    assert!(["[\"", "[]"].contains(&opening(json!("string")).as_str()));
+    assert_eq!(opening(json!(["string", "integer"])), "[");
+}
+
 /// Its tokenizer puts a space before any text, and has a second token for each byte.
 #[test]
 fn forced_text_is_not_spelt_in_a_sentencepiece_models_bytes() {

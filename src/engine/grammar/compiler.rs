@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::digits::Digits;
 use super::matcher::Matcher;
+use super::openings::Openings;
 use super::optional;
 use super::schema::{self, Keywords, Obstacles};
 use super::spelling::Speller;
@@ -36,6 +37,7 @@ pub struct Grammars {
 struct Index {
     factory: ParserFactory,
     digits: Digits,
+    openings: Openings,
 }
 
 impl Grammars {
@@ -45,8 +47,7 @@ impl Grammars {
 
     pub fn json(&self, schema: Keywords) -> Result<Matcher> {
         let (grammar, obstacles) = json_grammar(schema)?;
-        let digits = Some(self.index()?.digits.clone());
-        let matcher = self.matcher(TopLevelGrammar::from_grammar(grammar), digits);
+        let matcher = self.matcher(TopLevelGrammar::from_grammar(grammar), Some(Notation::Json));
         matcher.map_err(|error| explain(error, obstacles))
     }
 
@@ -83,8 +84,8 @@ impl Grammars {
             }
         }
         grammars.insert(0, GrammarWithLexer::from_lark(calls_in_lark(&rules, style, most)));
-        let digits = Some(self.index()?.digits.clone());
-        let matcher = self.matcher(TopLevelGrammar { grammars, max_tokens: None }, digits);
+        let grammar = TopLevelGrammar { grammars, max_tokens: None };
+        let matcher = self.matcher(grammar, Some(style.notation()));
         let mut matcher = matcher.or_else(|_| {
             // The error does not say which tool is at fault, so each is tried alone.
             let started = Instant::now();
@@ -97,8 +98,14 @@ impl Grammars {
         Ok(matcher)
     }
 
-    fn matcher(&self, grammar: TopLevelGrammar, digits: Option<Digits>) -> Result<Matcher> {
-        Matcher::new(self.index()?.factory.create_parser(grammar)?, digits)
+    /// A pattern has no `notation`.
+    fn matcher(&self, grammar: TopLevelGrammar, notation: Option<Notation>) -> Result<Matcher> {
+        let Index { factory, digits, openings } = self.index()?;
+        Matcher::new(
+            factory.create_parser(grammar)?,
+            notation.is_some().then(|| digits.clone()),
+            (notation == Some(Notation::Json)).then(|| openings.clone()),
+        )
     }
 
     fn index(&self) -> Result<&Index> {
@@ -186,11 +193,12 @@ fn index(vocabulary: &Arc<Vocabulary>) -> Result<Index> {
     let trie =
         TokTrie::from(&TokRxInfo::new(count, ends[0]), &Vec::from_iter((0..count).map(spelling)));
     let digits = Digits::new(vocabulary, &trie.alloc_token_set());
+    let openings = Openings::new(&trie);
     let trie = trie.with_eos_tokens(ends);
     let tokens: TokEnv = Arc::new(Speller { trie, vocabulary: vocabulary.clone() });
     let mut factory = ParserFactory::new_simple(&tokens)?;
     // llguidance's log and verbose errors would quote the schema and the answer.
     factory.quiet().limits_mut().verbose_errors = false;
     factory.limits_mut().max_items_in_row = MOST_PARSER_ITEMS;
-    Ok(Index { factory, digits })
+    Ok(Index { factory, digits, openings })
 }

@@ -8,6 +8,7 @@ use llguidance::toktrie::SimpleVob;
 
 use super::Signatures;
 use super::digits::Digits;
+use super::openings::Openings;
 
 /// llguidance reports only its lexer's memory. A whole grammar was measured to take about
 /// `LEXER_SHARE` times that, plus `LEXEME_BYTES` for each distinct key or value.
@@ -19,6 +20,8 @@ pub struct Matcher {
     parser: llguidance::Matcher,
     /// Limits the length of numbers. `None` for a pattern.
     digits: Option<Digits>,
+    /// `None` unless it is all JSON.
+    openings: Option<Openings>,
     /// The tokens that may come next. They include the end of the turn once the text is complete.
     pub(super) allowed: SimpleVob,
     /// An estimate of the memory that it takes before the first token.
@@ -28,19 +31,34 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    pub(super) fn new(parser: TokenParser, digits: Option<Digits>) -> Result<Self> {
+    pub(super) fn new(
+        parser: TokenParser,
+        digits: Option<Digits>,
+        openings: Option<Openings>,
+    ) -> Result<Self> {
         let lexemes = parser.parser.grammar().lexer_spec().lexemes.len();
         let bytes = LEXER_SHARE * parser.parser.lexer_stats().num_bytes + LEXEME_BYTES * lexemes;
-        let mut parser = llguidance::Matcher::new(Ok(parser));
-        Ok(Self { allowed: parser.compute_mask_or_eos()?, parser, digits, bytes, signatures: None })
+        let parser = llguidance::Matcher::new(Ok(parser));
+        let allowed = SimpleVob::new();
+        let mut matcher = Self { parser, digits, openings, allowed, bytes, signatures: None };
+        matcher.find_allowed(&[])?;
+        Ok(matcher)
     }
 
     pub(super) fn advance(&mut self, token: u32, spelling: &[u8]) -> Result<()> {
         self.parser.consume_token(token)?;
+        self.find_allowed(spelling)
+    }
+
+    fn find_allowed(&mut self, latest: &[u8]) -> Result<()> {
         self.allowed = self.parser.compute_mask_or_eos()?;
         if let Some(digits) = &mut self.digits {
-            digits.read(spelling);
+            digits.read(latest);
             digits.restrict(&mut self.allowed);
+        }
+        if let Some(openings) = &mut self.openings {
+            openings.read(latest);
+            openings.restrict(&mut self.parser, &mut self.allowed)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod compiler;
 mod digits;
 mod matcher;
+mod openings;
 mod optional;
 mod schema;
 mod spelling;
