@@ -14,9 +14,14 @@ macro_rules! built_in {
     };
 }
 
-/// A model's first file is its default.
-const BUILT_IN: [(&str, &[u8]); 4] =
-    built_in!("smolvlm-500m-fitted", "smolvlm-500m", "smolvlm-256m", "smolvlm2-500m-fitted");
+/// A model's first file is its default. Stored runs and fits name these, so none is replaced.
+const BUILT_IN: [(&str, &[u8]); 5] = built_in!(
+    "smolvlm-500m-fitted-2",
+    "smolvlm-500m-fitted",
+    "smolvlm-500m",
+    "smolvlm-256m",
+    "smolvlm2-500m-fitted"
+);
 
 /// Reads a file, or the built-in one that has this name.
 pub fn open(path: &Path) -> Result<Directions> {
