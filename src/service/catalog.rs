@@ -104,8 +104,12 @@ impl Catalog {
             return Err(Refusal::of("n", "it cannot be more than `num_beams`"));
         }
         let seed = chosen.seed.unwrap_or_else(rand::random);
+        // Fitted directions are learned on free text about photos. Other work gets them if it asks.
+        let is_for_photos = chosen.steering.is_none()
+            && self.library.default_shift().is_some_and(|shift| shift.directions.is_weighted);
         Ok(Options {
-            shift: self.shift(chosen.steering, form)?,
+            shift: self.shift(chosen.steering)?.filter(|_| form == Form::Free || !is_for_photos),
+            spares_paper: is_for_photos,
             verify: chosen.verify.and_then(Switch::on).map(Verify::from),
             sampling: Sampling { seed, ..chosen.sampling.sampling(choices)? },
             limit: chosen.limit,
@@ -120,11 +124,9 @@ impl Catalog {
         })
     }
 
-    fn shift(&self, steering: Option<Steering>, form: Form) -> Result<Option<Shift>, Refusal> {
+    fn shift(&self, steering: Option<Steering>) -> Result<Option<Shift>, Refusal> {
         Ok(match steering {
-            // Fitted directions are learned on free text, so a format gets them only if it asks.
-            None => (self.library.default_shift())
-                .filter(|shift| form == Form::Free || !shift.directions.is_weighted),
+            None => self.library.default_shift(),
             Some(Steering::Off) => None,
             Some(Steering::Loaded(settings)) => {
                 Some(self.library.shift(&settings).map_err(|cause| Refusal::of("pti", cause))?)

@@ -12,7 +12,7 @@ use crate::methods::{Spec, Subject};
 use crate::prompt::{
     Arrangement, Content, Detail, Message, Prompt, PromptError, RawPrompt, Role, ThoughtEnd,
 };
-use crate::steering::Shift;
+use crate::steering::{Shift, looks_like_paper};
 use crate::verify::{Action, Verify};
 
 /// The most branches in one beam search, so that it leaves most of a step to other requests.
@@ -32,6 +32,8 @@ pub struct Options {
     pub answer_start: Option<String>,
     /// With no picture, `shift`, `method` and `verify` have no effect.
     pub shift: Option<Shift>,
+    /// Whether `shift` is left out if every picture is print on paper.
+    pub spares_paper: bool,
     pub method: Option<Spec>,
     pub verify: Option<Verify>,
     pub cache_salt: Option<String>,
@@ -161,6 +163,10 @@ impl Service {
             options.shift = None;
             options.method = None;
             options.verify = None;
+        }
+        let is_paper = |picture: &Arc<Arrangement>| looks_like_paper(picture.overview());
+        if options.spares_paper && pictures.iter().all(is_paper) {
+            options.shift = None;
         }
         options.check_combination()?;
         let prompter = &self.prompter;

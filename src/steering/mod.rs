@@ -4,6 +4,7 @@ mod directions;
 pub mod extract;
 mod import;
 mod library;
+mod paper;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ pub use directions::{
 };
 pub use import::import;
 pub use library::{Library, open};
+pub use paper::looks_like_paper;
 
 const STRONGEST: f64 = 4.0;
 

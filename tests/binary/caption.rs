@@ -122,7 +122,7 @@ fn a_killed_run_resumes_and_a_formula_stays_text() {
         &other,
         "prompt was \"Please help me describe the image in detail.\", and now it is \"Other?\"",
     );
-    assert_eq!(journal(), cut_off);
+    assert_eq!(journal(), format!("{settings}\n{entry}\n"));
 
     desk.run(&command, 0);
     let expected = "\u{feff}file,caption,objects,doubted,removed,error\n\

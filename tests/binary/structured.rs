@@ -85,9 +85,8 @@ fn a_list_opens_with_one_token_unless_that_would_rule_out_an_answer() {
     let server = crate::checkpoints::serve(&[("tokenizer.json", tokenizer.to_string())]);
     let fields = json!({"max_tokens": 1, "logit_bias": bias});
     let opening = |items| {
-        let request = with(&user(json!("Hi")), fields.clone());
-        text_of(&server.chat(&shaped(&request, json!({"type": "array", "items": {"type": items}}))))
-            .to_string()
+        let list = shaped(&user(json!("Hi")), json!({"type": "array", "items": {"type": items}}));
+        text_of(&server.chat(&with(&list, fields.clone()))).to_owned()
     };
     assert!(["[\"", "[]"].contains(&opening(json!("string")).as_str()));
     assert_eq!(opening(json!(["string", "integer"])), "[");

@@ -49,6 +49,11 @@ impl Arrangement {
     pub fn tokens(&self) -> usize {
         self.cuts.iter().map(|cut| cut.tokens).sum()
     }
+
+    /// The last cut, which in every layout stands for the whole picture.
+    pub fn overview(&self) -> &RgbImage {
+        &self.cuts.last().expect("a picture has a cut").pixels
+    }
 }
 
 impl Cut {
