@@ -24,7 +24,10 @@ const PERSON: &str = "person";
 const ONE_PERSON: f32 = 0.25;
 const ONE_PERSON_FOR_SEVERAL: f32 = -0.6;
 
-/// For a real object in the wrong number. People in the wrong number earn nothing.
+/// The opposite fault costs as much, or "people" would become the safest word.
+const PEOPLE_FOR_ONE: f32 = ONE_PERSON_FOR_SEVERAL;
+
+/// For a real object in the wrong number. "A man" among others earns nothing.
 const MISCOUNTED: f32 = 0.25;
 
 /// Tells whether "a person" is true where no label does.
@@ -168,6 +171,7 @@ fn labelled_worth(claim: &Claim, class: &str, word: &str) -> f32 {
         (false, _) => INVENTED,
         (true, true) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON_FOR_SEVERAL,
         (true, false) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON,
+        (true, true) if class == PERSON && claim.is_plural => PEOPLE_FOR_ONE,
         (true, true) if class == PERSON => 0.0,
         (true, true) => MISCOUNTED,
         (true, false) => REAL,
