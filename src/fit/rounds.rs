@@ -70,7 +70,7 @@ impl Rounds<'_> {
     /// The photos that the rounds reach. If they are too few for one pass, some are left over.
     pub fn learned_from(&self) -> BTreeSet<&str> {
         let count = (self.count * self.round_size()).min(self.photos.len());
-        let reached = (0..count).map(|number| &*self.photo(number).digest);
+        let reached = self.order(0).into_iter().take(count).map(|item| &*item.digest);
         reached.chain(self.start.iter().flat_map(|start| start.photos(PHOTOS))).collect()
     }
 
@@ -101,12 +101,15 @@ impl Rounds<'_> {
         LEARNING_RATE * (1.5 * share_left).min(1.0)
     }
 
-    /// The photos come in a new order on each pass over them.
     fn photo(&self, number: usize) -> &Item {
-        let pass = (number / self.photos.len()) as u64;
+        self.order(number / self.photos.len())[number % self.photos.len()]
+    }
+
+    /// The photos come in a new order on each pass over them.
+    fn order(&self, pass: usize) -> Vec<&Item> {
         let mut order = Vec::from_iter(self.photos);
-        order.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed.wrapping_add(pass)));
-        order[number % self.photos.len()]
+        order.shuffle(&mut ChaCha8Rng::seed_from_u64(self.seed.wrapping_add(pass as u64)));
+        order
     }
 
     /// The round's lessons, grouped by photo. Photos are asked about in parallel, so that the

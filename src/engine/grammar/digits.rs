@@ -83,6 +83,10 @@ impl Digits {
         }
     }
 
+    pub fn is_outside_string(&self) -> bool {
+        self.quoting == Quoting::Outside
+    }
+
     /// Rules out more digits once there are enough. A number that cannot end yet, such as `0.000`
     /// where it must be above zero, gets no more zeros.
     pub fn restrict(&self, allowed: &mut SimpleVob) {

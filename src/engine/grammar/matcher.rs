@@ -56,8 +56,9 @@ impl Matcher {
             digits.read(latest);
             digits.restrict(&mut self.allowed);
         }
-        if let Some(openings) = &mut self.openings {
-            openings.read(latest);
+        if let Some(openings) = &self.openings
+            && self.digits.as_ref().is_some_and(Digits::is_outside_string)
+        {
             openings.restrict(&mut self.parser, &mut self.allowed)?;
         }
         Ok(())

@@ -8,15 +8,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use llguidance::toktrie::{SimpleVob, TokTrie};
 
-use super::Quoting;
-
 /// All that can follow a space or an opening bracket, outside a string.
 const FOLLOWERS: &[u8] = b"\"[]{}-0123456789tfn";
 
 #[derive(Clone)]
 pub struct Openings {
     all: Arc<[Opening]>,
-    quoting: Quoting,
 }
 
 /// A token of punctuation that ends in a space or an opening bracket.
@@ -40,23 +37,16 @@ impl Openings {
                 followers: is_opening.then(|| followers.collect::<Option<_>>())??,
             })
         });
-        Self { all: all.collect(), quoting: Quoting::Outside }
-    }
-
-    pub fn read(&mut self, bytes: &[u8]) {
-        self.quoting = bytes.iter().fold(self.quoting, |quoting, &byte| quoting.after(byte));
+        Self { all: all.collect() }
     }
 
     /// Rules out each opening for which a longer token is allowed, whatever follows. So no text
-    /// is ruled out.
+    /// is ruled out, provided that the text so far ends outside a string.
     pub fn restrict(
         &self,
         parser: &mut llguidance::Matcher,
         allowed: &mut SimpleVob,
     ) -> Result<()> {
-        if self.quoting != Quoting::Outside {
-            return Ok(());
-        }
         let mut needless = Vec::new();
         for opening in self.all.iter().filter(|opening| allowed.is_allowed(opening.token)) {
             if opening.is_needless(parser, allowed)? {
