@@ -12,7 +12,7 @@ use crate::storage::{Output, files};
 /// The points that an arm's scores may be worse by than the unsteered ones.
 pub const USUAL_F1_LOSS: f64 = 1.0;
 const MOST_RECALL_LOSS: f64 = 5.0;
-const MOST_UNDERCOUNT_OR_VAGUE: f64 = 3.0;
+const MOST_MISCOUNT_OR_VAGUE: f64 = 3.0;
 
 pub struct Conclusion {
     /// Why the arm is not confirmed, if it is not.
@@ -86,11 +86,9 @@ fn shortfall(comparison: &Comparison, most_f1_loss: f64) -> Option<&'static str>
             -rise(Chair::RECALL) > MOST_RECALL_LOSS.max(most_f1_loss),
             "it named too few of the real objects",
         ),
-        (
-            rise(Chair::UNDERCOUNT) > MOST_UNDERCOUNT_OR_VAGUE,
-            "it more often spoke of several as one",
-        ),
-        (rise(Chair::VAGUE) > MOST_UNDERCOUNT_OR_VAGUE, "it more often used a vague word"),
+        (rise(Chair::UNDERCOUNT) > MOST_MISCOUNT_OR_VAGUE, "it more often spoke of several as one"),
+        (rise(Chair::OVERCOUNT) > MOST_MISCOUNT_OR_VAGUE, "it more often spoke of one as several"),
+        (rise(Chair::VAGUE) > MOST_MISCOUNT_OR_VAGUE, "it more often used a vague word"),
     ];
     faults.into_iter().find_map(|(holds, why)| holds.then_some(why))
 }
@@ -121,6 +119,7 @@ mod tests {
         for (fitted, expected) in [
             ("People and a dog.", None),
             ("A person and a dog.", Some("it more often spoke of several as one")),
+            ("People and dogs.", Some("it more often spoke of one as several")),
             ("People and a dog, an animal.", Some("it more often used a vague word")),
             ("People.", Some("it lost too much F1")),
             ("A bus, people and a dog.", Some("it did not beat the controls")),

@@ -14,6 +14,9 @@ const FEWEST_TOKENS: usize = 140;
 const TOO_SOON: f32 = 0.2;
 const TIME_TO_END: f32 = 0.2;
 
+/// Ending at a stated length weighs more, or the many places where a description goes on outvote it.
+const STATED_END: f32 = 0.8;
+
 /// Going on for what comes later weighs as much as that earns, up to this.
 const MOST_AT_STAKE: f32 = 0.4;
 
@@ -60,7 +63,7 @@ impl Answered<'_> {
             let verdict = match length {
                 Length::Sentences(wanted) if index + 1 < *wanted.start() => Some((false, TOO_SOON)),
                 Length::Sentences(wanted) => {
-                    (index + 1 >= *wanted.end()).then_some((true, TIME_TO_END))
+                    (index + 1 >= *wanted.end()).then_some((true, STATED_END))
                 }
                 Length::Detailed if place < FEWEST_TOKENS => Some((false, TOO_SOON)),
                 Length::Open if place < FEWEST_TOKENS && !ends_here => Some((false, TOO_SOON)),

@@ -18,12 +18,14 @@ const LONG_PROMPTS: [(&str, Length); 3] = [
 ];
 
 /// Each with the fewest and the most sentences that it allows.
-const SHORT_PROMPTS: [(&str, usize, usize); 5] = [
+const SHORT_PROMPTS: [(&str, usize, usize); 7] = [
     ("Describe this image in one sentence.", 1, 1),
     ("Describe this photo in one or two sentences.", 1, 2),
     ("What is in this picture?", 1, 4),
     ("Write three sentences about this picture.", 3, 3),
+    ("In two sentences at most, say what the image shows.", 1, 2),
     ("Describe the image briefly.", 1, 3),
+    ("Give a description of the picture in 1-2 sentences.", 1, 2),
 ];
 
 /// The answers to these are to stay as they are.
@@ -53,7 +55,7 @@ const READING_PROMPTS: [&str; 7] = [
 ];
 
 /// One photo in this many comes with each kind of exercise.
-const SHORT_EVERY: usize = 6;
+const SHORT_EVERY: usize = 3;
 const OTHER_EVERY: usize = 5;
 const DRAWN_EVERY: usize = 5;
 const OWN_DOCUMENT_EVERY: usize = 9;

@@ -75,8 +75,11 @@ enum Object {
     },
     /// Only the model can say whether it is there.
     Judged(Arc<Name>),
-    /// The word "person", where no label says how many there are.
-    UncountedPerson(Arc<Name>),
+    /// "Person" or "people", where no label says how many there are.
+    Uncounted {
+        name: Arc<Name>,
+        is_plural: bool,
+    },
     Vague,
 }
 
@@ -154,9 +157,9 @@ impl<'a> Spotter<'a> {
         }
         for Mention { name, span } in Finder(&[self.names, Names::built_in()]).find(text) {
             if objects.iter().all(|(other, _)| other.end <= span.start || span.end <= other.start) {
-                let is_one = !is_plural(&text[span.clone()].to_lowercase());
-                objects.push(match name.singular == PERSON && is_one {
-                    true => (span, Object::UncountedPerson(name)),
+                let is_plural = is_plural(&text[span.clone()].to_lowercase());
+                objects.push(match name.singular == PERSON {
+                    true => (span, Object::Uncounted { name, is_plural }),
                     false => (span, Object::Judged(name)),
                 });
             }
@@ -187,8 +190,8 @@ impl Object {
                 Self::Labelled { class: other, is_plural: was_plural, .. },
             ) => class == other && !(*is_plural && !was_plural && *worth == REAL),
             (
-                Self::Judged(name) | Self::UncountedPerson(name),
-                Self::Judged(other) | Self::UncountedPerson(other),
+                Self::Judged(name) | Self::Uncounted { name, .. },
+                Self::Judged(other) | Self::Uncounted { name: other, .. },
             ) => name.singular == other.singular,
             _ => false,
         }
@@ -197,7 +200,7 @@ impl Object {
     fn questions(&self) -> Vec<String> {
         match self {
             Self::Judged(name) => vec![name.question()],
-            Self::UncountedPerson(name) => vec![name.question(), ARE_THERE_SEVERAL.into()],
+            Self::Uncounted { name, .. } => vec![name.question(), ARE_THERE_SEVERAL.into()],
             Self::Labelled { .. } | Self::Vague => Vec::new(),
         }
     }
@@ -210,8 +213,11 @@ impl Object {
         match self {
             Self::Labelled { worth, .. } => *worth,
             Self::Judged(name) => expected(&name.question(), REAL, INVENTED),
-            Self::UncountedPerson(name) => {
-                let if_real = expected(ARE_THERE_SEVERAL, ONE_PERSON_FOR_SEVERAL, ONE_PERSON);
+            Self::Uncounted { name, is_plural } => {
+                let if_real = match is_plural {
+                    true => expected(ARE_THERE_SEVERAL, REAL, PEOPLE_FOR_ONE),
+                    false => expected(ARE_THERE_SEVERAL, ONE_PERSON_FOR_SEVERAL, ONE_PERSON),
+                };
                 expected(&name.question(), if_real, INVENTED)
             }
             Self::Vague => VAGUE,

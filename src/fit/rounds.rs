@@ -101,8 +101,10 @@ impl Rounds<'_> {
         LEARNING_RATE * (1.5 * share_left).min(1.0)
     }
 
-    fn photo(&self, number: usize) -> &Item {
-        self.order(number / self.photos.len())[number % self.photos.len()]
+    /// The round's photos, each with how many came before it in the whole fit.
+    fn photos_of(&self, round: usize) -> impl Iterator<Item = (usize, &Item)> {
+        let all = (0..).flat_map(|pass| self.order(pass)).enumerate();
+        all.skip(round * self.round_size()).take(self.round_size())
     }
 
     /// The photos come in a new order on each pass over them.
@@ -116,12 +118,11 @@ impl Rounds<'_> {
     /// engine can batch them.
     fn lessons(&self, round: usize, adam: &Adam, progress: &Progress) -> Result<Vec<Vec<Lesson>>> {
         let shift = &Shift::stored("fitted".into(), self.directions(adam));
-        let numbers = round * self.round_size()..(round + 1) * self.round_size();
-        let sitting = |number| Sitting { item: self.photo(number), number, shift };
+        let sittings = self.photos_of(round).map(|(number, item)| Sitting { item, number, shift });
         let teacher = &self.teacher;
         let permits = Semaphore::new(Service::READ_AT_ONCE);
         let at_once = teacher.service.most_sequences();
-        map_in_parallel(&Vec::from_iter(numbers.map(sitting)), at_once, |sitting| {
+        map_in_parallel(&Vec::from_iter(sittings), at_once, |sitting| {
             let photo = sitting.item.photo.display();
             let own = service::wait_for(teacher.lessons(sitting, &permits));
             progress.advance();
@@ -132,14 +133,20 @@ impl Rounds<'_> {
     /// Shows a fit that goes astray long before it is confirmed.
     fn log_scores(&self, round: usize, by_photo: &[Vec<Lesson>]) {
         let Some(chair) = self.teacher.labels else { return };
-        let captions = (round * self.round_size()..).zip(by_photo).map(|(number, lessons)| {
-            tracing::debug!("{}: {:?}", self.photo(number).id, lessons[0].text);
-            chair.caption(self.photo(number), &lessons[0].text)
+        let captions = self.photos_of(round).zip(by_photo).map(|((_, item), lessons)| {
+            tracing::debug!("{}: {:?}", item.id, lessons[0].text);
+            chair.caption(item, &lessons[0].text)
         });
         let captions = Vec::from_iter(captions);
         let scores = chair.cut(&captions, &Vec::from_iter(0..captions.len()), usize::MAX);
-        let shown =
-            [Chair::SENTENCES, Chair::RECALL, Chair::LENGTH, Chair::UNDERCOUNT, Chair::VAGUE];
+        let shown = [
+            Chair::SENTENCES,
+            Chair::RECALL,
+            Chair::LENGTH,
+            Chair::UNDERCOUNT,
+            Chair::OVERCOUNT,
+            Chair::VAGUE,
+        ];
         let shown =
             scores.iter().filter(|(name, score)| shown.contains(&&**name) && !score.is_nan());
         let scores = Vec::from_iter(shown.map(|(name, score)| format!("{name} {score:.0}")));

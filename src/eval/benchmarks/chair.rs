@@ -95,14 +95,20 @@ pub struct Caption {
     /// For each mention: how many words come before it, whether it is invented, and whether it is
     /// the first mention of its object.
     mentions: Vec<(usize, bool, bool)>,
-    /// For each named object that the photo has several of: how many words come before it, and
-    /// whether it is brought in as one.
-    groups: Vec<(usize, bool)>,
+    introductions: Vec<Introduction>,
     /// How many words come before the first vague one.
     vague_from: Option<usize>,
 }
 
-type Counts = [f64; 12];
+/// The sentence that first names an object whose number the labels tell.
+struct Introduction {
+    /// How many words come before the name.
+    place: usize,
+    are_several: bool,
+    says_several: bool,
+}
+
+type Counts = [f64; 14];
 
 impl Chair {
     pub const SENTENCES: &str = "CHAIR_S";
@@ -111,6 +117,7 @@ impl Chair {
     pub const LENGTH: &str = "Length";
     pub const LOOPING: &str = "Looping";
     pub const UNDERCOUNT: &str = "Undercount";
+    pub const OVERCOUNT: &str = "Overcount";
     pub const VAGUE: &str = "Vague";
 
     /// A photo's truth is its labelled objects, and those that its own captions name.
@@ -161,7 +168,7 @@ impl Chair {
         let last_place = length.saturating_sub(1);
         let is_vague = |span: &Range<usize>| self.is_vague(&text[span.clone()]);
         Caption {
-            groups: self.groups(item, text, &mentions),
+            introductions: self.introductions(item, text, &mentions),
             vague_from: tokens.iter().position(is_vague).map(|place| place.min(last_place)),
             length,
             objects_present: truth.len(),
@@ -201,22 +208,30 @@ impl Chair {
 
     /// Only the sentence that first names an object counts, so that a long caption has no advantage.
     /// A plural there makes several, and so do two names, as in "a man and a woman".
-    fn groups(&self, item: &Item, text: &str, mentions: &[Mention]) -> Vec<(usize, bool)> {
+    fn introductions(&self, item: &Item, text: &str, mentions: &[Mention]) -> Vec<Introduction> {
         let claims = Vec::from_iter(mentions.iter().map(|mention| self.claim(item, text, mention)));
         let name = |claim: &Claim| &text[claim.span.clone()];
         let mut seen = BTreeSet::new();
-        let mut groups = Vec::new();
+        let mut introductions = Vec::new();
         for (mention, first) in mentions.iter().zip(&claims) {
-            if first.are_several == Some(true) && seen.insert(first.object) {
+            if let Some(are_several) = first.are_several.filter(|_| seen.insert(first.object)) {
                 let rest = text[first.span.end..].find(['.', '!', '?', '\n']);
                 let end = rest.map_or(text.len(), |length| first.span.end + length);
-                let is_one = (claims.iter())
+                // Two names may also be for one thing, as in "a man, who is a skier".
+                let says_several = (claims.iter())
                     .filter(|claim| claim.object == first.object && claim.span.start < end)
-                    .all(|claim| !claim.is_plural && name(claim).eq_ignore_ascii_case(name(first)));
-                groups.push((mention.place, is_one));
+                    .any(|claim| {
+                        claim.is_plural
+                            || are_several && !name(claim).eq_ignore_ascii_case(name(first))
+                    });
+                introductions.push(Introduction {
+                    place: mention.place,
+                    are_several,
+                    says_several,
+                });
             }
         }
-        groups
+        introductions
     }
 
     /// A word is not vague if the labels have nothing more exact, as when "vehicle" is a class.
@@ -274,7 +289,10 @@ impl Caption {
             kept().filter(|&&(_, invented, first)| first && invented == is_invented).count()
         };
         let loops = self.loops_from.is_some_and(|place| place < words);
-        let groups = || self.groups.iter().filter(|(place, _)| *place < words);
+        let introduced = |are_several| {
+            (self.introductions.iter())
+                .filter(move |first| first.place < words && first.are_several == are_several)
+        };
         [
             1,
             invented.min(1),
@@ -285,8 +303,10 @@ impl Caption {
             self.objects_present,
             self.length.min(words),
             loops.into(),
-            groups().count(),
-            groups().filter(|(_, is_one)| *is_one).count(),
+            introduced(true).count(),
+            introduced(true).filter(|first| !first.says_several).count(),
+            introduced(false).count(),
+            introduced(false).filter(|first| first.says_several).count(),
             self.vague_from.is_some_and(|place| place < words).into(),
         ]
         .map(|count| count as f64)
@@ -320,6 +340,8 @@ impl Benchmark for Chair {
             looping,
             groups,
             undercounted,
+            singles,
+            overcounted,
             vague,
         ]: Counts = counts.try_into().expect("its own counts");
         let recall = percent(true_objects, present);
@@ -335,6 +357,7 @@ impl Benchmark for Chair {
                 (Self::LENGTH, words / captions),
                 (Self::LOOPING, percent(looping, captions)),
                 (Self::UNDERCOUNT, percent(undercounted, groups)),
+                (Self::OVERCOUNT, percent(overcounted, singles)),
                 (Self::VAGUE, percent(vague, captions)),
                 ("PSH", percent(invented - faulty, invented)),
                 ("PSH distinct", percent(false_objects - faulty, false_objects)),

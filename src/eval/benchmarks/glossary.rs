@@ -15,6 +15,10 @@ pub const CHAIR: Glossary = &[
         "Undercount",
         "Of the named objects that a photo has several of, the share that are brought in as one. Lower is better.",
     ),
+    (
+        "Overcount",
+        "Of the named objects that a photo has one of, the share that are brought in as several. Lower is better.",
+    ),
     ("Vague", "The share of captions with a word such as vehicle or individual. Lower is better."),
     (
         "PSH, PSH distinct",
