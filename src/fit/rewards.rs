@@ -24,11 +24,11 @@ const PERSON: &str = "person";
 const ONE_PERSON: f32 = 0.25;
 const ONE_PERSON_FOR_SEVERAL: f32 = -0.6;
 
-/// The opposite fault costs as much, or "people" would become the safest word.
-const PEOPLE_FOR_ONE: f32 = ONE_PERSON_FOR_SEVERAL;
+/// A plural for one thing is false, and would otherwise be the safest word for anything.
+const SEVERAL_FOR_ONE: f32 = INVENTED;
 
-/// For a real object in the wrong number. "A man" among others earns nothing.
-const MISCOUNTED: f32 = 0.25;
+/// A singular for several is true, but says too little. "A man" among others earns nothing.
+const ONE_FOR_SEVERAL: f32 = 0.25;
 
 /// Tells whether "a person" is true where no label does.
 const ARE_THERE_SEVERAL: &str = "Does the image contain more than one person?";
@@ -174,9 +174,9 @@ fn labelled_worth(claim: &Claim, class: &str, word: &str) -> f32 {
         (false, _) => INVENTED,
         (true, true) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON_FOR_SEVERAL,
         (true, false) if word.eq_ignore_ascii_case(PERSON) => ONE_PERSON,
-        (true, true) if class == PERSON && claim.is_plural => PEOPLE_FOR_ONE,
+        (true, true) if claim.is_plural => SEVERAL_FOR_ONE,
         (true, true) if class == PERSON => 0.0,
-        (true, true) => MISCOUNTED,
+        (true, true) => ONE_FOR_SEVERAL,
         (true, false) => REAL,
     }
 }
@@ -186,9 +186,9 @@ impl Object {
     fn repeats(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (
-                Self::Labelled { class, is_plural, worth },
+                Self::Labelled { class, is_plural, .. },
                 Self::Labelled { class: other, is_plural: was_plural, .. },
-            ) => class == other && !(*is_plural && !was_plural && *worth == REAL),
+            ) => class == other && (!is_plural || *was_plural),
             (
                 Self::Judged(name) | Self::Uncounted { name, .. },
                 Self::Judged(other) | Self::Uncounted { name: other, .. },
@@ -215,7 +215,7 @@ impl Object {
             Self::Judged(name) => expected(&name.question(), REAL, INVENTED),
             Self::Uncounted { name, is_plural } => {
                 let if_real = match is_plural {
-                    true => expected(ARE_THERE_SEVERAL, REAL, PEOPLE_FOR_ONE),
+                    true => expected(ARE_THERE_SEVERAL, REAL, SEVERAL_FOR_ONE),
                     false => expected(ARE_THERE_SEVERAL, ONE_PERSON_FOR_SEVERAL, ONE_PERSON),
                 };
                 expected(&name.question(), if_real, INVENTED)

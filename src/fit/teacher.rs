@@ -17,7 +17,7 @@ use crate::eval::answering::Asking;
 use crate::eval::benchmarks::Chair;
 use crate::kernels::Logprobs;
 use crate::prompt::{Detail, Message, Picture};
-use crate::service::{Conversation, Form, Limit, Options, Preferences, Said, Service, Steering};
+use crate::service::{Conversation, Limit, Options, Preferences, Said, Service, Steering};
 use crate::steering::Shift;
 
 /// What a caption's divergence from the plain model costs, and what that of another answer does.
@@ -76,7 +76,7 @@ impl Teacher<'_> {
             seed: usual.seed.map(|seed| seed ^ sitting.number as u64),
             ..usual
         };
-        let mut options = self.service.catalog().settle(asked, None, Form::Free)?;
+        let mut options = self.service.catalog().settle(asked, None)?;
         options.sampling.top_logprobs = Some(ALTERNATIVES);
         let message = Message::about(Picture::Pixels(picture), Detail::Auto, &prompt);
         Ok(Task { conversation: self.service.read(vec![message], &options)?, options, aim })

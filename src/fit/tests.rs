@@ -249,10 +249,12 @@ fn the_exact_name_in_the_right_number_earns_most() {
         ["people", "man", "individuals", "person"].map(|word| earned(&["person"; 2], word));
     assert_eq!(of_several, [50.0, 0.0, -25.0, -60.0]);
     let of_one = ["man", "person", "people", "individual"].map(|word| earned(&["person"], word));
-    assert_eq!(of_one, [50.0, 25.0, -60.0, -25.0]);
+    assert_eq!(of_one, [50.0, 25.0, -100.0, -25.0]);
+    assert_eq!([earned(&["dog"], "dogs"), earned(&["dog"; 2], "dog")], [-100.0, 25.0]);
 
-    let judged = |several| {
-        rewards(None, "person", None, &[("a person", 1.0), ("more than one person", several)])
+    let judged = |word, several| {
+        rewards(None, word, None, &[("a person", 1.0), ("more than one person", several)])[0].1
     };
-    assert_eq!([judged(0.0), judged(1.0)], [[(0, 25.0)], [(0, -60.0)]]);
+    assert_eq!([judged("person", 0.0), judged("person", 1.0)], [25.0, -60.0]);
+    assert_eq!([judged("people", 0.0), judged("people", 1.0)], [-100.0, 50.0]);
 }
