@@ -10,6 +10,7 @@ mod engine;
 mod eval;
 mod executor;
 mod fit;
+mod grammar;
 mod hub;
 mod kernels;
 mod labels;
@@ -21,6 +22,7 @@ mod steering;
 mod storage;
 mod support;
 mod tune;
+mod values;
 mod verify;
 
 pub use cli::run;

@@ -156,9 +156,10 @@ impl Metrics {
         }
     }
 
-    pub fn count_objects(&self, Verification { objects, removed }: &Verification) {
-        let unsupported = objects.iter().filter(|object| !object.supported).count();
-        self.objects_checked.inc_by((objects.len() + removed.len()) as u64);
+    pub fn count_objects(&self, Verification { objects, removed, .. }: &Verification) {
+        let checked = objects.iter().filter(|object| object.verdict.supported.is_some()).count();
+        let unsupported = objects.iter().filter(|object| object.verdict.is_doubted()).count();
+        self.objects_checked.inc_by((checked + removed.len()) as u64);
         self.objects_doubted.inc_by((unsupported + removed.len()) as u64);
     }
 

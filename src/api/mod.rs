@@ -21,6 +21,7 @@ mod responses;
 mod settings;
 mod start;
 mod tokenize;
+mod verify;
 
 use std::sync::Arc;
 
@@ -37,7 +38,7 @@ use error::ApiError;
 pub use settings::Settings;
 
 const ROUTES: &str = "This server has /v1/chat/completions, /v1/responses, /v1/completions, \
-                      /v1/models, /tokenize, /health, /metrics and /openapi.json";
+                      /v1/models, /verify, /tokenize, /health, /metrics and /openapi.json";
 
 fn router(app: Arc<App>) -> Router {
     let description = ([(CONTENT_TYPE, "application/json")], include_str!("openapi.json"));
@@ -55,6 +56,7 @@ fn router(app: Arc<App>) -> Router {
         .route("/v1/chat/completions", post(chat::complete))
         .route("/v1/responses", post(responses::create))
         .route("/v1/completions", post(chat::text::complete))
+        .route("/verify", post(verify::verify))
         .route("/tokenize", post(tokenize::tokenize))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::App;
 use super::error::ApiError;
-use crate::service::{Catalog, Form, Preferences};
+use crate::service::{Catalog, Preferences};
 use crate::steering::{PHOTOS, Shift, TUNING_PHOTOS};
 
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
@@ -50,7 +50,7 @@ fn entry(
     catalog: &Catalog,
     (name, preset): (String, Option<&str>),
 ) -> Result<Value, ApiError> {
-    let shift = catalog.settle(Preferences::default(), preset, Form::Free)?.shift;
+    let shift = catalog.settle(Preferences::default(), preset)?.shift;
     Ok(json!({
         "id": name,
         "object": "model",

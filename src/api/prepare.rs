@@ -14,6 +14,7 @@ use super::request::Asked;
 use super::request::Input;
 use super::start::{Validated, refuse, validate};
 use super::{App, Settings, access, body, images};
+use crate::grammar::Values;
 use crate::prompt::{Content, Message, Picture, PromptError};
 use crate::service::{Conversation, Service};
 
@@ -101,7 +102,9 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
 
     ticket.add(validated.constraint_bytes + input.messages().map_or(0, |own| own.grown_bytes))?;
     if let Some(constraints) = validated.constraints.take() {
-        let compile = |app: &App| constraints.compile(app.loaded()?);
+        let has_pictures = input.messages().is_some_and(|messages| !messages.images.is_empty());
+        let values = if has_pictures { Values::AsPrinted } else { Values::AsInSchema };
+        let compile = move |app: &App| constraints.compile(app.loaded()?, values);
         let grammar = off_thread(app, compiling, 1, compile).await?;
         ticket.add(grammar.bytes())?;
         validated.options.grammar = Some(grammar);

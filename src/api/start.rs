@@ -11,7 +11,7 @@ use super::request::{Asked, Constraints, Fields, Input, known_token};
 use super::{App, models, unix_time};
 use crate::prompt::{CallStyle, PictureError, PromptError, RawPrompt, Vocabulary};
 use crate::service::{
-    Answer, Catalog, Conversation, Form, Limit, Options, Refusal, Service, Switch,
+    Answer, Catalog, Conversation, Job, Limit, Options, Refusal, Service, Switch,
 };
 use crate::steering::Shift;
 
@@ -56,9 +56,9 @@ pub struct Validated {
     pub options: Options,
     /// The memory of the format and tools, which the Responses API keeps in order to repeat them.
     pub constraint_bytes: usize,
+    catalog: Arc<Catalog>,
     fields: Fields,
     model: String,
-    catalog: Arc<Catalog>,
 }
 
 pub fn validate(
@@ -100,11 +100,10 @@ pub fn validate(
     if !has_images {
         preferences.method = Some(Switch::Off);
     }
-    let is_fixed = constraints.as_ref().is_some_and(Constraints::forbid_free_text);
-    let form = if is_fixed { Form::Fixed } else { Form::Free };
-    let settled = catalog.settle(preferences, preset, form)?;
+    let settled = catalog.settle(preferences, preset)?;
     let cache_salt = Some(access::cache_salt(key, fields.cache_salt.as_deref()));
     let mut options = Options { answer_start, cache_salt, ..settled };
+    options.thought_tokens = fields.thought_tokens()?;
     options.sampling.logit_bias = fields.logit_bias(vocabulary)?;
     options.sampling.top_logprobs = fields.top_logprobs()?;
     // Even under `tool_choice: none`, a model that sees earlier calls would write another, and the
@@ -136,40 +135,49 @@ pub fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
     }
 }
 
+impl Validated {
+    pub fn into_job(
+        self,
+        app: &App,
+        conversation: &Conversation,
+    ) -> Result<(Job, Reply, Fields), ApiError> {
+        let Self { fields, param, model, catalog, options, .. } = self;
+        let service = app.loaded()?;
+        let job = service.prepare(conversation, options, &catalog);
+        let job = job.map_err(|refusal| refuse(refusal, param, service))?;
+        let options = &job.options;
+        let reply = Reply {
+            id: uuid::Uuid::new_v4().simple().to_string(),
+            created: unix_time(),
+            model,
+            choices: options.choices,
+            prompt_tokens: job.given_tokens(),
+            shift: options.shift.clone(),
+            streamed: fields.stream == Some(true),
+            temperature: options.sampling.temperature,
+            top_p: options.sampling.top_p,
+            is_paced: options.is_paced(),
+            with_logprobs: options.sampling.top_logprobs.is_some(),
+            with_thought: fields.include_reasoning != Some(false),
+            vocabulary: service.prompter.vocabulary.clone(),
+        };
+        Ok((job, reply, fields))
+    }
+}
+
 pub fn start(
     app: &App,
-    Validated { fields, param, model, catalog, constraint_bytes, options, .. }: Validated,
+    validated: Validated,
     conversation: Conversation,
     mut ticket: Ticket,
 ) -> Result<(Answer, Reply), ApiError> {
-    let service = app.loaded()?;
-    let vocabulary = &service.prompter.vocabulary;
-    let job = service.prepare(&conversation, options, &catalog);
-    let job = job.map_err(|refusal| refuse(refusal, param, service))?;
-    let options = &job.options;
-    let prompt_tokens = job.given_tokens();
-    let stopping = fields.stopping(&job, &service.prompter)?;
-    let streamed = fields.stream == Some(true);
-    let held_logprobs = match options.sampling.top_logprobs {
-        Some(top) if !streamed => options.choices * stopping.max_tokens * (1 + top),
+    let constraint_bytes = validated.constraint_bytes;
+    let (job, reply, fields) = validated.into_job(app, &conversation)?;
+    let stopping = fields.stopping(&job, &app.loaded()?.prompter)?;
+    let held_logprobs = match job.options.sampling.top_logprobs {
+        Some(top) if !reply.streamed => reply.choices * stopping.max_tokens * (1 + top),
         _ => 0,
     };
     ticket.replace(job.bytes(&stopping) + constraint_bytes + held_logprobs * LOGPROB_BYTES)?;
-
-    let reply = Reply {
-        id: uuid::Uuid::new_v4().simple().to_string(),
-        created: unix_time(),
-        model,
-        choices: options.choices,
-        prompt_tokens,
-        shift: options.shift.clone(),
-        streamed,
-        temperature: options.sampling.temperature,
-        top_p: options.sampling.top_p,
-        is_paced: options.is_paced(),
-        with_logprobs: options.sampling.top_logprobs.is_some(),
-        with_thought: fields.include_reasoning != Some(false),
-        vocabulary: vocabulary.clone(),
-    };
     Ok((job.start(stopping, Arc::new(ticket)), reply))
 }

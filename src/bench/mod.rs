@@ -11,7 +11,8 @@ use rand::Rng;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::engine::{Engine, Grammar, Grammars, Request, Stopping};
+use crate::engine::{Engine, Request, Stopping};
+use crate::grammar::{Grammar, Grammars, Outline, Values};
 use crate::prompt::{Detail, Message, Picture, Prompt, Prompter};
 use crate::steering::{Shift, Strengths};
 use report::{Report, Row, Spread};
@@ -60,7 +61,7 @@ impl Bench<'_> {
     pub fn run(self, clients: &[usize]) -> Result<Report> {
         let warm_up = self.round(1, Kind::Steered)?;
         // Compiling the first schema indexes the vocabulary, which must not be timed.
-        self.grammars.json(long_list(self.work.tokens))?;
+        self.grammars.json(long_list(self.work.tokens), Values::AsInSchema)?;
         let rows = clients.iter().map(|&clients| self.row(clients)).collect::<Result<_>>()?;
         Ok(Report { work: self.work, prompt_tokens: warm_up[0].prompt_tokens, rows })
     }
@@ -153,8 +154,9 @@ impl Bench<'_> {
             Kind::Steered => request.shift = Some(self.shift.at(random_strengths())),
             Kind::Logprobs => request.sampling.top_logprobs = Some(TOP_LOGPROBS),
             Kind::Schema => {
-                let matcher = self.grammars.json(long_list(self.work.tokens))?;
-                request.grammar = Some(Grammar::of_text(matcher));
+                let matcher =
+                    self.grammars.json(long_list(self.work.tokens), Values::AsInSchema)?;
+                request.guide = Outline::guide(None, &[], Some(Grammar::of_text(matcher)));
             }
         }
         Ok(request)

@@ -29,7 +29,7 @@ pub struct CaptionFile {
 #[serde(rename_all = "lowercase")]
 enum Entry {
     Settings(Settings),
-    Caption { digest: String, row: Row },
+    Caption { digest: String, row: Box<Row> },
 }
 
 impl CaptionFile {
@@ -84,7 +84,7 @@ impl CaptionFile {
     }
 
     pub fn save(&self, digest: &str, row: &Row) -> Result<()> {
-        self.journal.add(&Entry::Caption { digest: digest.into(), row: row.clone() })
+        self.journal.add(&Entry::Caption { digest: digest.into(), row: row.clone().into() })
     }
 
     pub(super) fn finish<'a>(
@@ -133,7 +133,7 @@ fn resume(journal: &Journal, path: &Path, settings: &Settings) -> Result<HashMap
     for entry in journal.read().map_err(|cause| anyhow!("{cause:#}. Choose another --out"))? {
         match entry {
             Entry::Settings(settings) => begun = settings,
-            Entry::Caption { digest, row } => _ = saved.insert(digest, row),
+            Entry::Caption { digest, row } => _ = saved.insert(digest, *row),
         }
     }
     if !saved.is_empty() {

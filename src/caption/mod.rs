@@ -1,6 +1,9 @@
 //! Describes many photos with a model in this process.
 
+mod audit;
+mod columns;
 mod file;
+mod given;
 mod output;
 mod photos;
 mod record;
@@ -10,19 +13,22 @@ mod terminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use tokio::sync::Semaphore;
 
+use crate::grammar::Grammar;
 use crate::prompt::Message;
-use crate::service::{self, Answer, Form, Limit, Options, Preferences, Service};
+use crate::service::{self, Answer, Limit, Options, Preferences, Service};
 use crate::storage::Settings;
 use crate::storage::files::digest;
 use crate::support::parallel::in_parallel;
 use crate::support::progress::Progress;
 use crate::verify::Verification;
+pub use audit::Auditor;
 pub use file::CaptionFile;
+pub use given::read_captions;
 use output::Output;
 pub use photos::find_photos;
 
@@ -30,6 +36,8 @@ pub struct Captioner {
     pub service: Arc<Service>,
     pub prompt: String,
     pub preferences: Preferences,
+    /// Set if each answer is to be JSON.
+    pub schema: Option<(Map<String, Value>, Grammar)>,
 }
 
 /// What is said of one file.
@@ -37,6 +45,9 @@ pub struct Captioner {
 pub struct Row {
     file: String,
     caption: String,
+    /// The caption as JSON, if it has a schema.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    values: Option<Value>,
     /// Empty if nothing was checked.
     #[serde(flatten)]
     verification: Verification,
@@ -79,16 +90,25 @@ impl Captioner {
         let shift = shift.map(
             |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
         );
-        let checks = verify.as_ref().map(|_| self.service.catalog().checks.digest());
-        Ok(serde_json::from_value(json!({
+        let catalog = self.service.catalog();
+        let checks = verify.as_ref().map(|_| match self.schema {
+            Some(_) => catalog.checks.digest_with_fields(),
+            None => catalog.checks.digest(),
+        });
+        let mut settings: Settings = serde_json::from_value(json!({
             "prompt": self.prompt, "pti": shift, "detail": detail, "max_tokens": limit.and_then(Limit::tokens),
             "temperature": self.preferences.sampling.temperature.map(|value| value.to_string()),
             "verify": verify, "checks": checks,
-        }))?)
+        }))?;
+        let schema =
+            self.schema.as_ref().map(|(schema, _)| digest(json!(schema).to_string().as_bytes()));
+        settings.insert("schema".into(), schema.into());
+        Ok(settings)
     }
 
     fn options(&self) -> Result<Options> {
-        Ok(self.service.catalog().settle(self.preferences.clone(), None, Form::Free)?)
+        let grammar = self.schema.as_ref().map(|(_, grammar)| grammar.clone());
+        Ok(Options { grammar, ..self.service.catalog().settle(self.preferences.clone(), None)? })
     }
 
     /// A fault in the file goes into its row. A failure of the engine would hit every photo, and so
@@ -126,8 +146,11 @@ impl Captioner {
 
         let said =
             answer.gather().await.with_context(|| format!("no caption of {file}"))?.remove(0);
+        let Ok(values) = self.schema.as_ref().map(|_| said.text.parse()).transpose() else {
+            return failed(file, anyhow!("the answer looped, or was longer than --max-tokens"));
+        };
         let verification = said.verification.unwrap_or_default();
-        let row = Row { file, caption: said.text, verification, error: None };
+        let row = Row { file, caption: said.text, values, verification, error: None };
         out.map(|out| out.save(&digest, &row)).transpose()?;
         Ok(Outcome::Described(row, digest))
     }

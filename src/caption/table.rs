@@ -8,14 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::Row;
+use super::columns::{COLUMNS, CONFIDENCE, TELLING, from_text};
 use crate::storage::files;
-
-const COLUMNS: [&str; 6] = ["file", "caption", "objects", "doubted", "removed", "error"];
 
 /// Spreadsheets save with whichever suits the user's language.
 const DELIMITERS: [u8; 3] = *b",;\t";
-
-const FORMULA_STARTS: [char; 4] = ['=', '+', '-', '@'];
 
 pub struct Table {
     lines: Lines,
@@ -24,13 +21,37 @@ pub struct Table {
 }
 
 enum Lines {
-    Csv {
-        delimiter: u8,
-        header: Vec<String>,
-        rows: Vec<Vec<String>>,
-    },
+    Csv(Csv),
     /// As text, so that a line is written back just as it was.
     Json(Vec<String>),
+}
+
+pub struct Csv {
+    delimiter: u8,
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Csv {
+    /// `None` unless some delimiter gives a header that `is_wanted`.
+    pub fn read(text: &str, is_wanted: impl Fn(&[String]) -> bool) -> Result<Option<Self>> {
+        for delimiter in DELIMITERS {
+            let mut builder = csv::ReaderBuilder::new();
+            builder.delimiter(delimiter).has_headers(false).flexible(true);
+            let mut records =
+                builder.from_reader(text.as_bytes()).into_deserialize::<Vec<String>>();
+            if let Some(header) =
+                records.next().and_then(Result::ok).filter(|header| is_wanted(header))
+            {
+                return Ok(Some(Self {
+                    delimiter,
+                    header,
+                    rows: records.collect::<Result<_, _>>()?,
+                }));
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// The same whether or not a name starts with `./`.
@@ -41,11 +62,11 @@ pub fn key(file: &str) -> PathBuf {
 impl Table {
     pub fn empty(path: &Path) -> Result<Self> {
         let lines = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("csv") => Lines::Csv {
+            Some("csv") => Lines::Csv(Csv {
                 delimiter: b',',
                 header: COLUMNS.map(String::from).into(),
                 rows: Vec::new(),
-            },
+            }),
             Some("jsonl" | "ndjson") => Lines::Json(Vec::new()),
             _ => bail!("the name {} must end in .csv or .jsonl", path.display()),
         };
@@ -59,39 +80,26 @@ impl Table {
         if !files::has_contents(path) {
             return Ok(empty);
         }
-        let needed = if is_known { &COLUMNS[..2] } else { &COLUMNS };
+        let needed = if is_known { &COLUMNS[..2] } else { &COLUMNS[..TELLING] };
         files::read_with(path, |text| match empty.lines {
-            Lines::Csv { .. } => Self::from_csv(text, needed),
+            Lines::Csv(_) => Self::from_csv(text, needed),
             Lines::Json(_) => Self::from_json(text, needed),
         })
     }
 
     fn from_csv(text: &str, needed: &[&str]) -> Result<Self> {
-        let records = |delimiter| {
-            let mut builder = csv::ReaderBuilder::new();
-            let reader = builder
-                .delimiter(delimiter)
-                .has_headers(false)
-                .flexible(true)
-                .from_reader(text.as_bytes());
-            reader.into_deserialize::<Vec<String>>()
-        };
-        let header_with = |delimiter| {
-            let header = records(delimiter).next()?.ok()?;
-            needed.iter().all(|name| column(&header, name).is_some()).then_some((delimiter, header))
-        };
-        let (delimiter, header) =
-            (DELIMITERS.into_iter().find_map(header_with)).with_context(|| {
-                format!("its first line does not have the columns {}", needed.join(", "))
-            })?;
-        let rows = records(delimiter).skip(1).collect::<Result<Vec<_>, _>>()?;
+        let has_needed =
+            |header: &[String]| needed.iter().all(|name| column(header, name).is_some());
+        let Csv { delimiter, header, rows } = Csv::read(text, has_needed)?.with_context(|| {
+            format!("its first line does not have the columns {}", needed.join(", "))
+        })?;
         let mut photos = HashMap::new();
         for (line, row) in rows.iter().enumerate() {
             let cell =
                 |name| column(&header, name).and_then(|at| row.get(at)).map_or("", String::as_str);
             photos.insert(key(from_text(cell("file"))), (line, !cell("caption").is_empty()));
         }
-        Ok(Self { lines: Lines::Csv { delimiter, header, rows }, photos })
+        Ok(Self { lines: Lines::Csv(Csv { delimiter, header, rows }), photos })
     }
 
     fn from_json(text: &str, needed: &[&str]) -> Result<Self> {
@@ -114,23 +122,50 @@ impl Table {
         self.photos.get(&key(file)).is_some_and(|&(_, has_caption)| has_caption)
     }
 
+    fn len(&self) -> usize {
+        match &self.lines {
+            Lines::Csv(Csv { rows, .. }) => rows.len(),
+            Lines::Json(lines) => lines.len(),
+        }
+    }
+
     /// Adds the row, or replaces our cells in its photo's.
     pub fn put(&mut self, row: &Row) -> Result<()> {
-        let count = match &self.lines {
-            Lines::Csv { rows, .. } => rows.len(),
-            Lines::Json(lines) => lines.len(),
-        };
-        let entry = self.photos.entry(key(&row.file)).or_insert((count, false));
-        entry.1 = row.error.is_none();
-        let line = entry.0;
+        let count = self.len();
+        let (line, has_caption) = self.photos.entry(key(&row.file)).or_insert((count, false));
+        *has_caption = row.error.is_none();
+        let line = *line;
+        self.put_at(line, row)
+    }
+
+    /// Adds the row, even if its photo has one.
+    pub fn push(&mut self, row: &Row) -> Result<()> {
+        self.put_at(self.len(), row)
+    }
+
+    fn put_at(&mut self, line: usize, row: &Row) -> Result<()> {
+        let count = self.len();
         match &mut self.lines {
-            Lines::Csv { header, rows, .. } => {
+            Lines::Csv(Csv { header, rows, .. }) => {
+                let of_fields = row.field_cells();
+                for (title, _) in &of_fields {
+                    header.extend((!header.contains(title)).then(|| title.clone()));
+                }
                 rows.resize(count.max(line + 1), Vec::new());
                 let cells = &mut rows[line];
                 cells.resize(cells.len().max(header.len()), String::new());
-                for (name, cell) in COLUMNS.into_iter().zip(cells_of(row)) {
+                // An optional field that an earlier answer had must not outlive it.
+                for (at, title) in header.iter().enumerate().filter(|_| row.values.is_some()) {
+                    if title.ends_with(CONFIDENCE)
+                        || header.contains(&format!("{title}{CONFIDENCE}"))
+                    {
+                        let given = of_fields.iter().find(|(field, _)| field == title);
+                        cells[at] = given.map(|(_, cell)| cell.clone()).unwrap_or_default();
+                    }
+                }
+                for (name, cell) in COLUMNS.into_iter().zip(row.cells()) {
                     if let Some(at) = column(header, name) {
-                        cells[at] = as_text(cell);
+                        cells[at] = cell;
                     }
                 }
             }
@@ -146,7 +181,7 @@ impl Table {
 
     pub fn bytes(&self) -> Result<Vec<u8>> {
         match &self.lines {
-            Lines::Csv { delimiter, header, rows } => {
+            Lines::Csv(Csv { delimiter, header, rows }) => {
                 let mut builder = csv::WriterBuilder::new();
                 // Without a byte-order mark, Excel does not read it as UTF-8.
                 let mut writer =
@@ -163,31 +198,6 @@ impl Table {
     }
 }
 
-fn column(header: &[String], name: &str) -> Option<usize> {
+pub fn column(header: &[String], name: &str) -> Option<usize> {
     header.iter().position(|title| title.trim().eq_ignore_ascii_case(name))
-}
-
-/// In the order of [`COLUMNS`].
-fn cells_of(Row { file, caption, verification, error }: &Row) -> [String; 6] {
-    [
-        file.clone(),
-        caption.trim().into(),
-        verification.summary(|_| true),
-        verification.summary(|object| !object.supported),
-        verification.removed.join(", "),
-        error.clone().unwrap_or_default(),
-    ]
-}
-
-/// A spreadsheet would run some cells as formulas. An apostrophe keeps them text.
-fn as_text(cell: String) -> String {
-    if is_formula(&cell) { format!("'{cell}") } else { cell }
-}
-
-fn from_text(cell: &str) -> &str {
-    cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell)
-}
-
-fn is_formula(cell: &str) -> bool {
-    cell.trim_start().starts_with(FORMULA_STARTS)
 }

@@ -8,8 +8,8 @@ use anyhow::Result;
 use super::engine::EngineArgs;
 use super::model::ModelArgs;
 use crate::bench::{Bench, Work};
-use crate::engine::Grammars;
 use crate::executor::Profile;
+use crate::grammar::Grammars;
 use crate::prompt::Detail;
 use crate::steering::Shift;
 

@@ -15,10 +15,11 @@ use crate::caption::{CaptionFile, Captioner, find_photos};
 use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
 use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
+use crate::storage::files::read_schema;
 use crate::verify::{self, Action, Verify};
 
 /// The exit code of a run that described some photos, and not all.
-const INCOMPLETE: u8 = 3;
+pub const INCOMPLETE: u8 = 3;
 
 /// So that a photo always gets the same caption, even from a checkpoint that samples.
 const SEED: u64 = 0;
@@ -36,19 +37,23 @@ pub struct Args {
     #[command(flatten)]
     replacing: OverwriteArg,
 
-    /// The question about each photo
-    #[arg(long, value_name = "TEXT", default_value = Message::DESCRIBE)]
-    prompt: String,
+    /// The question about each photo [default: "Please help me describe the image in detail.", or one that names the schema's properties]
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
+
+    /// A JSON schema for each answer. A .csv file then gets a column and a confidence for each field
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
 
     /// The shift, as a request's `pti` field: false for none, or an object such as {"value": 0.5} [default: the default directions]
     #[arg(long, value_name = "JSON", value_parser = steering)]
     pti: Option<Steering>,
 
-    /// What to do about objects that the model doubts when it is asked about them
+    /// What to do about claims that the model doubts when it is asked about them
     #[arg(long, default_value = "mark")]
     verify: Check,
 
-    /// An object with less confidence is doubted
+    /// A claim with less confidence is doubted
     #[arg(long, value_name = "SHARE", default_value_t = Verify::default().threshold, value_parser = fraction)]
     threshold: f64,
 
@@ -78,7 +83,7 @@ pub struct Args {
 enum Check {
     /// Point them out
     Mark,
-    /// Have their sentences written again without them
+    /// Leave doubted objects out, and read doubted fields again
     Rewrite,
     /// Ask nothing
     Off,
@@ -91,6 +96,7 @@ fn steering(text: &str) -> Result<Steering, String> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let photos = find_photos(&args.paths)?;
+    let schema = args.schema.as_deref().map(read_schema).transpose()?;
     let overwrites = args.replacing.overwrite;
     args.out.iter().try_for_each(|path| CaptionFile::check(path, overwrites))?;
     let loaded = Loaded::new(&args.model, &args.catalog, &args.engine)?;
@@ -111,7 +117,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         seed: Some(SEED),
         ..Preferences::default()
     };
-    let captioner = Captioner { service: loaded.service.clone(), prompt: args.prompt, preferences };
+    let service = loaded.service.clone();
+    let prompt = args.prompt.or(schema.as_ref().map(Message::extract));
+    let prompt = prompt.unwrap_or(Message::DESCRIBE.into());
+    let grammar = schema.as_ref().map(|schema| service.grammar_of(schema)).transpose()?;
+    let captioner = Captioner { service, prompt, preferences, schema: schema.zip(grammar) };
     let mut settings = captioner.settings()?;
     let open = |path| {
         settings.extend(loaded.settings(Strategy::Served { seed: SEED })?);

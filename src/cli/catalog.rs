@@ -60,7 +60,7 @@ impl CatalogArgs {
     fn checks(&self, model: &Identity) -> Result<Checks> {
         let calibration = match &self.calibration {
             Some(path) => Calibration::read(path, model)?,
-            None => Calibration::built_in(model).unwrap_or(Calibration::DEFAULT),
+            None => Calibration::of(model),
         };
         let names = self.verify_objects.as_deref().map(Names::read).transpose()?;
         Ok(Checks { names: names.unwrap_or_default(), calibration })

@@ -11,10 +11,11 @@ use serde_json::{Map, Value};
 use url::Url;
 
 use super::trial::{ChairArgs, TrialArgs};
-use crate::eval::answering::{Answerer, Client, Remote, collect};
-use crate::eval::benchmarks::{Amber, Benchmark, Judge, Mme, Mmhal, Pope, Truth};
+use crate::eval::answering::{Answerer, ArmSpec, Client, Remote, collect};
+use crate::eval::benchmarks::{Amber, Benchmark, Fields, Judge, Mme, Mmhal, Pope, Truth};
 use crate::eval::{Answers, Begun, Item, Report, Run, check_unique, photos, saved};
 use crate::storage::files::{check_folder, read_with};
+use crate::verify::Action;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -22,6 +23,22 @@ pub enum Command {
     Chair {
         #[command(flatten)]
         chair: ChairArgs,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The values of JSON answers, and their confidences, by your own labels
+    Fields {
+        /// JSON lines, each with a picture's `file` and its `fields`
+        #[arg(long, value_name = "FILE")]
+        fields: PathBuf,
+        /// The JSON schema of an answer [default: every labelled field, with its label's type]
+        #[arg(long, value_name = "FILE")]
+        schema: Option<PathBuf>,
+        /// The question about each picture [default: one that names the schema's properties]
+        #[arg(long, value_name = "TEXT")]
+        prompt: Option<String>,
+        #[command(flatten)]
+        images: Images,
         #[command(flatten)]
         common: Common,
     },
@@ -216,6 +233,14 @@ pub fn run(command: Command) -> Result<()> {
             )?;
             common.report(&*truth.scorer(&answered.items, &answered.arms), &answered)
         }
+        Command::Fields { fields, schema, prompt, images, mut common } => {
+            if common.trial.arm.is_empty() && common.url.is_none() {
+                common.trial.arm.push(ArmSpec::checking("rewrite", Action::Rewrite));
+            }
+            let read =
+                Fields::read(&fields, images.folder()?, schema.as_deref(), prompt.as_deref())?;
+            common.evaluate(read, images.for_run(Conventions { id_key: "file", ..OPEN }))
+        }
         Command::Pope { questions, images, common } => {
             common.evaluate(Pope::read(&questions, images.folder()?)?, images.for_run(YES_OR_NO))
         }
@@ -305,10 +330,10 @@ impl Common {
         let drawn = self.trial.draw(&items, conventions.photos)?;
         Run::prepare(&self.out)?;
         let (answerer, mut settings): (Box<dyn Answerer>, _) = match &self.url {
-            None => self
-                .trial
-                .start(asking, begun.as_ref())
-                .map(|(local, settings)| (Box::new(local) as _, settings))?,
+            None => {
+                let (local, settings) = self.trial.start(asking, &items, begun.as_ref())?;
+                (Box::new(local), settings)
+            }
             Some(url) => {
                 let client = Client::new(url, self.api_key.clone())?;
                 let remote = Remote::connect(

@@ -15,7 +15,12 @@ pub const SERVE: &str = "Examples:
 pub const CAPTION: &str = "Examples:
   pti caption photo.jpg
   pti caption photos --verify rewrite --out captions.csv
-  pti caption photos --prompt 'What is on the table?' --out answers.jsonl";
+  pti caption photos --prompt 'What is on the table?' --out answers.jsonl
+  pti caption receipts --schema receipt.json --out receipts.csv";
+
+pub const VERIFY: &str = "Examples:
+  pti verify photos
+  pti verify captions.csv --images photos --out audit.csv";
 
 pub const FIT: &str = "Examples:
   pti fit --images photos --out mine.safetensors
@@ -31,13 +36,15 @@ pub const EVAL: &str = r#"Examples:
   pti eval chair --images photos --out run
   pti eval chair --images photos --instances instances.json --directions mine.safetensors --out run
   pti eval chair --images photos --instances instances.json --arm '{"pti": false, "verify": "rewrite"}' --out run
+  pti eval fields --images receipts --fields labels.jsonl --out run
   pti eval pope --images photos --questions coco_pope_random.json --url http://127.0.0.1:8000 --out run
   pti eval chair --instances instances.json --answers captions.jsonl --out run"#;
 
 pub const TUNE: &str = "Examples:
   pti tune --images photos --save tuned.safetensors --out search
   pti tune --images photos --instances instances.json --directions mine.safetensors --out search
-  pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks";
+  pti tune --images photos --instances instances.json --calibrate --save calibration.json --out marks
+  pti tune --images receipts --fields labels.jsonl --calibrate --save calibration.json --out marks";
 
 pub const DIRECTIONS: &str = "Examples:
   pti directions show smolvlm-500m-fitted-2
@@ -63,6 +70,7 @@ mod tests {
             OF_ALL,
             SERVE,
             CAPTION,
+            VERIFY,
             FIT,
             EXTRACT,
             EVAL,

@@ -24,6 +24,7 @@ mod overwrite;
 mod serve;
 mod trial;
 mod tune;
+mod verify;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -43,9 +44,12 @@ enum Command {
     /// Serve a model over HTTP
     #[command(after_help = examples::SERVE)]
     Serve(Box<serve::Args>),
-    /// Describe photos, and show what is probably invented
+    /// Describe photos or read their fields, and show what is probably invented
     #[command(after_help = examples::CAPTION)]
     Caption(Box<caption::Args>),
+    /// Check existing captions against their photos, and list the most doubtful first
+    #[command(after_help = examples::VERIFY)]
+    Verify(Box<verify::Args>),
     /// Learn a direction file from photos, with or without labels
     #[command(after_help = examples::FIT)]
     Fit(Box<fit::Args>),
@@ -140,6 +144,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     let done = match command {
         Command::Serve(args) => serve::run(*args),
         Command::Caption(args) => return caption::run(*args),
+        Command::Verify(args) => return verify::run(*args),
         Command::Fit(args) => fit::run(*args),
         Command::Extract(args) => extract::run(args),
         Command::Eval(command) => eval::run(*command),

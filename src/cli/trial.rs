@@ -29,18 +29,19 @@ pub struct ChairArgs {
     #[arg(long, value_name = "FILE", requires = "source")]
     synonyms: Option<PathBuf>,
 
-    /// The question about each photo
-    #[arg(long, default_value = Message::DESCRIBE)]
-    prompt: String,
+    /// The question about each photo [default: "Please help me describe the image in detail."]
+    #[arg(long, value_name = "TEXT")]
+    pub prompt: Option<String>,
 }
 
 impl ChairArgs {
     pub fn read(&self) -> Result<(Truth, Vec<Item>)> {
+        let prompt = self.prompt.as_deref().unwrap_or(Message::DESCRIBE);
         if let Some(folder) = self.labels.bare_folder() {
             check_folder(folder)?;
             let item = |(index, photo): (_, PathBuf)| {
                 let id = photo.strip_prefix(folder).unwrap_or(&photo).display().to_string();
-                Item::new(id, photo, &self.prompt, index)
+                Item::new(id, photo, prompt, index)
             };
             let photos = find_photos(std::slice::from_ref(folder))?;
             tracing::info!("read {} photos, with no labels", photos.len());
@@ -52,7 +53,7 @@ impl ChairArgs {
             .as_deref()
             .map_or_else(|| Ok(Objects::only(&labels.categories)), Objects::read)?;
         let reader = Reader { objects, is_official: self.synonyms.is_some() };
-        let (chair, items) = Chair::new(&labels, reader, &self.prompt)?;
+        let (chair, items) = Chair::new(&labels, reader, prompt)?;
         let captions = labels.photos.iter().flat_map(|photo| &photo.captions);
         chair.warn_if_seldom_named(&Vec::from_iter(captions), "the labels' captions");
         Ok((Truth::Labels(chair.into()), items))
@@ -160,9 +161,17 @@ impl TrialArgs {
     }
 
     /// Loads the model. With it come the settings that a run records.
-    pub fn start(&self, asking: Asking, begun: Option<&Begun>) -> Result<(Local, Settings)> {
+    pub fn start(
+        &self,
+        asking: Asking,
+        items: &[Item],
+        begun: Option<&Begun>,
+    ) -> Result<(Local, Settings)> {
         let loaded = Loaded::new(&self.model.resuming(begun), &self.catalog, &self.engine)?;
-        let (local, settings) = loaded.answering(asking)?;
+        let (local, mut settings) = loaded.answering(asking)?;
+        if items.iter().any(|item| item.schema.is_some()) {
+            settings.insert("checks".into(), local.catalog.checks.digest_with_fields().into());
+        }
         let vti_file = self.catalog.vti_directions.as_ref().map(std::fs::read).transpose()?;
         Ok((Local { vti_digest: vti_file.as_deref().map(digest), ..local }, settings))
     }

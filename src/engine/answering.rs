@@ -11,7 +11,7 @@ use super::search::Picker;
 use super::sequence::{Group, Sequence};
 use super::{Event, Method, Next, Output, Progress, Request, Strand, most_unread};
 use crate::executor::{Chunk, Executor, HeldTile, ShiftedStem, TileJob, Tokens};
-use crate::kernels::{Draw, Pick};
+use crate::kernels::{Draw, Pick, log_softmax};
 use crate::prompt::Vocabulary;
 use crate::steering::Shift;
 
@@ -23,6 +23,8 @@ pub struct Answering {
     pub strands: Vec<StrandWork>,
     /// When its first step was planned.
     pub began: Option<Instant>,
+    /// Those found so far, if the request `scores_start`.
+    pub start_logprobs: Vec<f32>,
 }
 
 pub struct StrandWork {
@@ -58,7 +60,7 @@ pub fn start_strands(
         let mut sequence = Sequence {
             is_private: strand.is_private(),
             answer_id: request.answer_id,
-            is_one_off: request.is_question(),
+            is_one_off: request.is_one_off,
             // A hook is given whole chunks, and may not be meant to see the stem.
             pauses_after_stem: steered || strand.decoder.is_some(),
             ..Sequence::new(strand.prompt.clone(), steered, request.cache_salt.as_deref())
@@ -101,11 +103,27 @@ impl Group<Answering> {
                 true => Tokens::DrawnBy(self.id),
                 false => Tokens::Known(&branch.tokens[piece.tokens.clone()]),
             },
-            wants_logits: piece.samples,
+            logit_rows: if self.scores(piece) { piece.tokens.len() } else { piece.samples.into() },
             hook: strand.decoder.as_ref().filter(|_| sequence.is_past_stem || strand.hooks_stem),
             tower_hooks: &strand.tower,
             cache_salt: self.answer.cache_salt(),
             held_tile: held_tile.as_ref(),
+        }
+    }
+
+    /// Whether the piece's logits score the answer's start, which never shares a step with the stem.
+    pub fn scores(&self, piece: &Piece) -> bool {
+        let request = &self.answer.request;
+        request.scores_start && piece.tokens.start >= request.prompt.stem_len()
+    }
+
+    /// Takes the logits at `position`, which come again after a preemption.
+    pub fn score(&mut self, position: usize, logits: &[f32]) {
+        let Answering { request, start_logprobs, .. } = &mut self.answer;
+        let index = position - request.prompt.stem_len();
+        if let Some(&token) = request.answer_start.get(index) {
+            start_logprobs.truncate(index);
+            start_logprobs.push(log_softmax(logits)[token as usize]);
         }
     }
 
@@ -181,6 +199,7 @@ impl Group<Answering> {
             let _ = self.answer.events.try_send(Event {
                 choice,
                 token,
+                start_logprobs: std::mem::take(&mut self.answer.start_logprobs),
                 cached_tokens: self.sequences[0].cached_tokens,
                 preemptions: self.preemptions,
                 began: self.answer.began.unwrap_or_else(Instant::now),

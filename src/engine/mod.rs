@@ -1,8 +1,7 @@
 //! One thread that owns every sequence, and decides what each step computes.
 
 mod answering;
-mod draft;
-mod grammar;
+mod guide;
 mod loops;
 mod method;
 mod pool;
@@ -13,7 +12,7 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 mod text;
-mod thought;
+mod transcript;
 mod worker;
 
 use std::fmt;
@@ -24,14 +23,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::executor::{Executor, Limits, SharedImageCache};
 pub use crate::kernels::Logprobs;
-use crate::prompt::{Prompt, ThoughtEnd, Vocabulary};
+use crate::prompt::{Prompt, Vocabulary};
 use crate::steering::Shift;
-pub use draft::{FinishReason, Stopping, Token};
-pub use grammar::{Grammar, Grammars, Matcher, Quoting, Signatures};
+pub use guide::{Guide, Part};
 pub use method::{Method, Output, Strand};
 pub use sampler::Sampling;
 pub use search::{BeamSearch, Beams, Next, Progress, Search};
 pub use sequence::AnswerId;
+pub use transcript::{FinishReason, Stopping, Token};
 use worker::Worker;
 
 #[derive(Clone)]
@@ -50,13 +49,17 @@ pub struct Request {
     pub beams: Option<Beams>,
     pub sampling: Sampling,
     pub stopping: Stopping,
-    /// Set if the answer begins with a thought. The grammar and stop strings apply after it.
-    pub thought_end: Option<ThoughtEnd>,
-    pub grammar: Option<Grammar>,
+    /// It has been advanced past `answer_start`.
+    pub guide: Option<Box<dyn Guide>>,
+    /// Whether the first event has the log-probability of each token of `answer_start`. A request
+    /// that does has no `answer_id`, since a cached token has no logits.
+    pub scores_start: bool,
     pub ticket: Ticket,
-    /// Whether this is a check's question or a retry. An answer that has begun is waiting for it,
-    /// so it goes ahead of requests that have not begun.
-    pub is_follow_up: bool,
+    /// Whether an answer that has begun is waiting for it, so that it passes those that have not.
+    pub goes_first: bool,
+    /// Whether it is brief, and its prompt unlikely to come again. It then counts as a client of its
+    /// own, and so does not add to its real client's share.
+    pub is_one_off: bool,
 }
 
 /// Stands for one client. All the client's requests hold it, so it is dropped when the engine is
@@ -81,16 +84,12 @@ impl Request {
             beams: None,
             sampling: Sampling::GREEDY,
             stopping,
-            thought_end: None,
-            grammar: None,
+            guide: None,
+            scores_start: false,
             ticket: Arc::new(()),
-            is_follow_up: false,
+            goes_first: false,
+            is_one_off: false,
         }
-    }
-
-    /// Whether it is one of a check's questions.
-    fn is_question(&self) -> bool {
-        self.is_follow_up && self.stopping.max_tokens == 1
     }
 }
 
@@ -132,6 +131,8 @@ impl fmt::Display for Request {
 pub struct Event {
     pub choice: usize,
     pub token: Token,
+    /// Empty, except in the first event of a request that `scores_start`.
+    pub start_logprobs: Vec<f32>,
     pub cached_tokens: usize,
     pub preemptions: usize,
     /// When the first step of its sequence was planned.

@@ -19,7 +19,7 @@ pub struct Group<T> {
     /// Whether its client has left too many tokens unread, so that the group must pause.
     pub is_stalled: bool,
     pub preemptions: usize,
-    /// Whether it is a follow-up, which goes ahead of other waiting groups.
+    /// Whether it goes ahead of other waiting groups.
     pub goes_first: bool,
     /// What the worker keeps about the answer. The scheduler never looks inside it.
     pub answer: T,
@@ -71,7 +71,7 @@ pub struct Sequence {
     pub is_private: bool,
     /// If set, the full blocks of its answer are published for requests with the same id.
     pub answer_id: Option<AnswerId>,
-    /// Whether its prompt is unlikely to come again, as with a check's question.
+    /// Whether its prompt is unlikely to come again.
     pub is_one_off: bool,
     /// The end of a cached prefix that it could not use, because no snapshot was there. It takes a
     /// snapshot at that position, for the next prompt that begins alike.

@@ -12,7 +12,7 @@ use super::answering::{Answering, Searched, start_strands};
 use super::scheduler::{Piece, Plan, Scheduler};
 use super::search::{self, Picker};
 use super::{Load, Next, Output, Submission};
-use crate::executor::{Executor, Step};
+use crate::executor::{Executor, Outcome, Step};
 use crate::model::Notes;
 use crate::prompt::{Tile, Vocabulary};
 
@@ -78,13 +78,11 @@ impl Worker {
 
     pub fn accept(&mut self, (request, events): Submission) {
         let request = Arc::new(request);
-        // A check's question ends with its first token, so it counts as a client of its own and
-        // does not add to its real client's share.
-        let client = match request.is_question() {
+        let client = match request.is_one_off {
             true => Arc::as_ptr(&request).addr(),
             false => Arc::as_ptr(&request.ticket).addr(),
         };
-        let goes_first = request.is_follow_up;
+        let goes_first = request.goes_first;
         let choices = search::start(request.clone()).map(move |picker| {
             let (sequences, strands) = start_strands(&request, request.method.as_deref());
             (
@@ -95,6 +93,7 @@ impl Worker {
                     picker,
                     strands,
                     began: None,
+                    start_logprobs: Vec::new(),
                 },
             )
         });
@@ -149,9 +148,16 @@ impl Worker {
         self.scheduler.complete(plan);
         let mut ready = Vec::new();
         for (piece, outcome) in plan.pieces.iter().zip(outcomes) {
-            let answer = &mut self.scheduler.running[piece.of.group].answer;
-            answer.strands[piece.of.strand].held_tile = outcome.held_tile;
-            ready.extend(outcome.row.map(|row| Ready { piece, row, notes: outcome.notes }));
+            let Outcome { rows, notes, held_tile } = outcome;
+            let group = &mut self.scheduler.running[piece.of.group];
+            group.answer.strands[piece.of.strand].held_tile = held_tile;
+            if group.scores(piece) {
+                // One at a time, since a long text's rows together take gigabytes.
+                for (position, row) in piece.tokens.clone().zip(rows.clone()) {
+                    group.score(position, &self.executor.read_logits(&[row])?[0]);
+                }
+            }
+            ready.extend(piece.samples.then(|| Ready { piece, row: rows.end - 1, notes }));
         }
         Ok(ready)
     }

@@ -6,13 +6,12 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::benchmarks::Chair;
+use super::ranking::{self, auroc, describe_bands, share};
 use super::{Answers, Item};
 use crate::verify::Checked;
 
 /// The percentage of real objects that may be doubted, for a figure that needs no threshold.
 const FALSE_ALARMS: usize = 6;
-
-const BANDS: usize = 5;
 
 #[derive(Serialize)]
 pub struct Marks {
@@ -22,7 +21,8 @@ pub struct Marks {
     checked: Separation,
     bands: Vec<Band>,
     #[serde(skip)]
-    samples: Vec<Sample>,
+    /// Each checked object's confidence, with whether it is real.
+    pub samples: Vec<(f64, bool)>,
 }
 
 /// An object that the scorer finds in a caption.
@@ -64,11 +64,12 @@ impl Marks {
         let marks = answers.verifications.as_ref().filter(|_| answers.is_marking)?;
         for ((item, text), marks) in items.iter().zip(&answers.texts).zip(marks) {
             for (is_invented, spans) in chair.objects(item, text) {
-                let is_own =
-                    |mark: &&Checked| spans.iter().any(|span| overlap(span, &mark.bytes_in(text)));
+                let is_own = |mark: &&Checked| {
+                    spans.iter().any(|span| overlap(span, &mark.place.bytes_in(text)))
+                };
                 let own = || marks.objects.iter().filter(is_own);
-                let confidence = own().map(|mark| mark.confidence).reduce(f64::min);
-                let is_doubted = own().any(|mark| !mark.supported);
+                let confidence = own().filter_map(|mark| mark.verdict.confidence).reduce(f64::min);
+                let is_doubted = own().any(|mark| mark.verdict.is_doubted());
                 samples.push(Sample { is_invented, confidence, is_doubted });
             }
         }
@@ -78,14 +79,9 @@ impl Marks {
             arm: answers.arm.clone(),
             all: Separation::new(&samples),
             checked: Separation::new(&checked),
-            bands: (0..BANDS).map(|index| Band::new(index, &checked)).collect(),
-            samples: checked,
+            bands: ranking::bands(&ranked(&checked)).map(Band::from).collect(),
+            samples: ranked(&checked),
         })
-    }
-
-    /// Each checked object's confidence, with whether it is real.
-    pub fn confidences(&self) -> impl Iterator<Item = (f64, bool)> {
-        self.samples.iter().map(|own| (own.rank(), !own.is_invented))
     }
 }
 
@@ -93,8 +89,8 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-fn share(part: usize, whole: usize) -> f64 {
-    part as f64 / whole as f64
+fn ranked(samples: &[Sample]) -> Vec<(f64, bool)> {
+    samples.iter().map(|sample| (sample.rank(), !sample.is_invented)).collect()
 }
 
 impl Sample {
@@ -108,13 +104,6 @@ impl Separation {
         let (invented, mut real): (Vec<&Sample>, Vec<_>) =
             samples.iter().partition(|own| own.is_invented);
         real.sort_by(|a, b| a.rank().total_cmp(&b.rank()));
-        // In halves, since a tie counts as half a win.
-        let wins_over = |invented: &&Sample| {
-            let below = real.partition_point(|own| own.rank() < invented.rank());
-            let not_above = real.partition_point(|own| own.rank() <= invented.rank());
-            2 * real.len() - below - not_above
-        };
-        let wins = invented.iter().map(wins_over).sum();
         let threshold = real.get(real.len() * FALSE_ALARMS / 100).map_or(1.0, |own| own.rank());
         let percent = |group: &[&Sample], holds: &dyn Fn(&Sample) -> bool| {
             100.0 * share(group.iter().filter(|own| holds(own)).count(), group.len())
@@ -122,7 +111,7 @@ impl Separation {
         Self {
             real: real.len(),
             invented: invented.len(),
-            auroc: share(wins, 2 * real.len() * invented.len()),
+            auroc: auroc(&ranked(samples)),
             caught: percent(&invented, &|own| own.is_doubted),
             wrongly_doubted: percent(&real, &|own| own.is_doubted),
             caught_at_6: percent(&invented, &|own| own.rank() < threshold),
@@ -130,16 +119,9 @@ impl Separation {
     }
 }
 
-impl Band {
-    fn new(index: usize, checked: &[Sample]) -> Self {
-        let band = |sample: &Sample| ((sample.rank() * BANDS as f64) as usize).min(BANDS - 1);
-        let own = Vec::from_iter(checked.iter().filter(|sample| band(sample) == index));
-        Self {
-            up_to: share(index + 1, BANDS),
-            objects: own.len(),
-            mean_confidence: own.iter().map(|own| own.rank()).sum::<f64>() / own.len() as f64,
-            share_real: share(own.iter().filter(|own| !own.is_invented).count(), own.len()),
-        }
+impl From<ranking::Band> for Band {
+    fn from(ranking::Band { up_to, count, mean_confidence, share_true }: ranking::Band) -> Self {
+        Self { up_to, objects: count, mean_confidence, share_real: share_true }
     }
 }
 
@@ -147,11 +129,7 @@ impl fmt::Display for Marks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}: {}", self.arm, self.all)?;
         writeln!(f, "Among the objects that it checked, {}", self.checked)?;
-        let bands = self.bands.iter().filter(|band| band.objects > 0).map(|band| {
-            let Band { mean_confidence, share_real, objects, .. } = band;
-            format!("{:.0}% of {objects} at {mean_confidence:.2}", 100.0 * share_real)
-        });
-        write!(f, "Real objects, by mean confidence: {}.", Vec::from_iter(bands).join("; "))
+        write!(f, "Real objects, by mean confidence: {}.", describe_bands(&self.samples))
     }
 }
 

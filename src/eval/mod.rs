@@ -4,8 +4,10 @@ pub mod answering;
 pub mod benchmarks;
 mod comparison;
 mod conclusion;
+mod field_marks;
 mod marks;
 pub mod photos;
+mod ranking;
 mod report;
 mod run;
 pub mod saved;
@@ -13,19 +15,21 @@ mod verdict;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub use comparison::Comparison;
 pub use conclusion::{Conclusion, USUAL_F1_LOSS};
+pub use field_marks::FieldMarks;
 pub use marks::Marks;
 pub use report::Report;
 pub use run::{Begun, Run};
 pub use verdict::{FEWEST_PHOTOS, Finding};
 
-use crate::verify::Verification;
+use crate::verify::{Signals, Verification};
 
 /// One question about one photo.
 #[derive(Clone)]
@@ -33,6 +37,8 @@ pub struct Item {
     pub id: String,
     pub photo: PathBuf,
     pub question: String,
+    /// Set if the answer is to be JSON.
+    pub schema: Option<Arc<Map<String, Value>>>,
     /// The index of its right answer among the benchmark's truths.
     pub truth: usize,
     /// A digest of the photo's bytes. It is empty until [`photos::check`] has read them.
@@ -41,7 +47,14 @@ pub struct Item {
 
 impl Item {
     pub fn new(id: impl ToString, photo: PathBuf, question: &str, truth: usize) -> Self {
-        Self { id: id.to_string(), photo, question: question.into(), truth, digest: String::new() }
+        Self {
+            id: id.to_string(),
+            photo,
+            question: question.into(),
+            schema: None,
+            truth,
+            digest: String::new(),
+        }
     }
 }
 
@@ -63,7 +76,24 @@ pub struct Reply {
     #[serde(rename = "answer")]
     pub text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub verification: Option<Verification>,
+    verification: Option<Verification>,
+    /// One for each field, since a verification is written without them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    signals: Vec<Option<Signals>>,
+}
+
+impl Reply {
+    pub fn new(text: String, verification: Option<Verification>) -> Self {
+        let fields = verification.iter().flat_map(|verification| &verification.fields);
+        Self { text, signals: fields.map(|field| field.signals).collect(), verification }
+    }
+
+    fn into_verification(self) -> Option<Verification> {
+        let mut verification = self.verification?;
+        let fields = verification.fields.iter_mut().zip(self.signals);
+        fields.for_each(|(field, signals)| field.signals = signals);
+        Some(verification)
+    }
 }
 
 /// The name of the arm that is another's control, with random directions.

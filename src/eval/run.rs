@@ -176,5 +176,6 @@ impl Run {
 }
 
 fn input(item: &Item) -> String {
-    files::digest([&*item.digest, &item.question].concat().as_bytes())
+    let schema = item.schema.as_deref().map(|schema| json!(schema).to_string()).unwrap_or_default();
+    files::digest([&*item.digest, &item.question, &schema].concat().as_bytes())
 }

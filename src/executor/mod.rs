@@ -159,10 +159,8 @@ fn add_chunk<'a>(
             outcome.held_tile = Some(HeldTile { first_position: tile.positions.start, encoded });
         }
     }
-    if chunk.wants_logits {
-        outcome.row = Some(batch.logit_rows.len());
-        batch.logit_rows.push(rows.end as u32 - 1);
-    }
+    outcome.rows = batch.logit_rows.len()..batch.logit_rows.len() + chunk.logit_rows;
+    batch.logit_rows.extend((rows.end - chunk.logit_rows..rows.end).map(|row| row as u32));
     if let Some(hook) = chunk.hook {
         batch.hooked.push(Hooked { hook: hook.clone(), segment, rows, notes: Default::default() });
     }

@@ -34,8 +34,8 @@ pub struct Chunk<'a> {
     pub state: Option<StateId>,
     pub positions: Range<usize>,
     pub tokens: Tokens<'a>,
-    /// Whether the logits of its last token are needed.
-    pub wants_logits: bool,
+    /// How many of its tokens need logits, counted from its end.
+    pub logit_rows: usize,
     pub hook: Option<&'a Arc<dyn Hook>>,
     /// None, or one for each of the prompt's tiles.
     pub tower_hooks: &'a [Arc<dyn TowerHook>],
@@ -60,8 +60,8 @@ pub struct HeldTile {
 /// What one chunk leaves.
 #[derive(Default)]
 pub struct Outcome {
-    /// Its row in the step's logits, if it wanted any.
-    pub row: Option<usize>,
+    /// Its rows in the step's logits.
+    pub rows: Range<usize>,
     pub notes: Notes,
     pub held_tile: Option<HeldTile>,
 }

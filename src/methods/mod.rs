@@ -141,9 +141,7 @@ fn contrast(request: &Request, mut strands: Vec<Output>, weight: f32, beta: f32)
     let other = strands.first().map(|strand| &strand.logits);
     // These constraints may forbid every token that passes the cut. So the cut is then finite, and
     // the best of the other tokens can still be chosen.
-    let is_constrained = request.grammar.is_some()
-        || request.thought_end.is_some()
-        || request.stopping.min_tokens > 0;
+    let is_constrained = request.guide.is_some() || request.stopping.min_tokens > 0;
     let floor = likeliest(own).1 + beta.ln();
     let cut = if is_constrained { -1e4 } else { f32::NEG_INFINITY };
     for (token, logit) in own.iter_mut().enumerate() {

@@ -34,6 +34,15 @@ impl Message {
     /// The paper's question for captions.
     pub const DESCRIBE: &str = "Please help me describe the image in detail.";
 
+    /// A question for an answer that is to fit a schema, which the model does not see.
+    pub fn extract(schema: &Map<String, Value>) -> String {
+        let properties = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
+        match Vec::from_iter(properties.map(|(name, _)| name.replace('_', " "))).join(", ") {
+            names if names.is_empty() => "Describe the image in JSON.".into(),
+            names => format!("Extract the {names} from this image as JSON."),
+        }
+    }
+
     /// A user's picture, then a question.
     pub fn about(picture: Picture, detail: Detail, question: &str) -> Self {
         Self {

@@ -7,13 +7,10 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc::Receiver;
 
 use super::Service;
-use super::asker::CheckWork;
-use super::calls::{CallPart, CallReader};
-use super::checker::Checker;
-use super::marker::Marker;
-use super::rewriter::Rewriter;
-use crate::engine::{Event, FinishReason, Grammar, Logprobs, Request, Token};
-use crate::verify::{Action, Verification};
+use super::calls::CallPart;
+use super::check::{CheckWork, Checker, Marker, Treatment};
+use crate::engine::{Event, FinishReason, Logprobs, Request, Token};
+use crate::verify::Verification;
 
 pub(super) type Updates = BoxStream<'static, Result<Update, Failure>>;
 
@@ -41,7 +38,7 @@ pub struct Said {
     pub thought: String,
     pub text: String,
     pub calls: Vec<CallPart>,
-    /// The raw text of calls. `CallReader` turns it into `calls`, so a front end never sees any.
+    /// The raw text of calls. `read_calls` turns it into `calls`, so a front end never sees any.
     pub call_text: String,
     pub tokens: usize,
     /// These are counted in `tokens` too.
@@ -91,33 +88,27 @@ impl From<Token> for Said {
 }
 
 impl From<Event> for Update {
-    fn from(Event { choice, token, cached_tokens, preemptions, began, at }: Event) -> Self {
+    fn from(Event { choice, token, cached_tokens, preemptions, began, at, .. }: Event) -> Self {
         Self { choice, said: token.into(), cached_tokens, preemptions, began, at }
     }
 }
 
 impl Answer {
     pub(super) fn new(
-        service: &Arc<Service>,
-        request: Request,
-        check: Option<(Action, Arc<Checker>)>,
+        updates: Updates,
+        choices: usize,
+        check: Option<(Arc<Checker>, Treatment)>,
     ) -> Self {
-        let choices = request.choices;
-        let ticket = request.ticket.clone();
-        let signatures = request.grammar.as_ref().and_then(Grammar::signatures);
-        let updates = match check.clone() {
-            None => Running::new(service, request).updates(),
-            Some((Action::Mark, checker)) => Marker::start(service, request, checker),
-            Some((Action::Rewrite, checker)) => Rewriter::start(service, request, checker),
+        let Some((checker, treatment)) = check else {
+            return Self { choices, updates, checker: None };
         };
-        let checker = check.map(|(_, checker)| checker);
-        let updates = CallReader::start(updates, choices, signatures, checker.clone(), ticket);
-        Self { choices, updates, checker }
+        let updates = Marker::start(updates, choices, checker.clone(), treatment);
+        Self { choices, updates, checker: Some(checker) }
     }
 
     /// What the check has cost so far, if the answer has one.
     pub fn check_work(&self) -> Option<CheckWork> {
-        self.checker.as_ref().map(|checker| *checker.work())
+        self.checker.as_ref().map(|checker| *checker.asker.work())
     }
 
     /// `None` once every choice has finished. It is cancel-safe: dropping the future loses nothing.

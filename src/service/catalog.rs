@@ -31,14 +31,6 @@ pub struct Sources {
     pub checkpoint: Preferences,
 }
 
-/// What an answer may be made of.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Free,
-    /// Nothing but JSON, a pattern or tool calls.
-    Fixed,
-}
-
 impl Catalog {
     pub fn new(
         library: Library,
@@ -68,7 +60,7 @@ impl Catalog {
         let catalog =
             Self { library, methods, checks, presets: all, defaults: [flags, checkpoint] };
         for name in catalog.preset_names() {
-            let settled = catalog.settle(Preferences::default(), Some(name), Form::Free);
+            let settled = catalog.settle(Preferences::default(), Some(name));
             settled.with_context(|| format!("cannot use the preset `{name}`"))?;
         }
         Ok(catalog)
@@ -80,12 +72,7 @@ impl Catalog {
 
     /// Each part is taken from the first that has it: what is `asked`, the preset, the flags, and
     /// the checkpoint.
-    pub fn settle(
-        &self,
-        asked: Preferences,
-        preset: Option<&str>,
-        form: Form,
-    ) -> Result<Options, Refusal> {
+    pub fn settle(&self, asked: Preferences, preset: Option<&str>) -> Result<Options, Refusal> {
         let asking_to_sample = asked.sampling.asking_to_sample();
         let preset = self.presets.iter().filter(|(name, _)| Some(name.as_str()) == preset);
         let sources = preset.map(|(_, preferences)| preferences).chain(&self.defaults);
@@ -104,12 +91,11 @@ impl Catalog {
             return Err(Refusal::of("n", "it cannot be more than `num_beams`"));
         }
         let seed = chosen.seed.unwrap_or_else(rand::random);
-        // Fitted directions are learned on free text about photos. Other work gets them if it asks.
-        let is_for_photos = chosen.steering.is_none()
+        let is_shift_for_photos = chosen.steering.is_none()
             && self.library.default_shift().is_some_and(|shift| shift.directions.is_weighted);
         Ok(Options {
-            shift: self.shift(chosen.steering)?.filter(|_| form == Form::Free || !is_for_photos),
-            spares_paper: is_for_photos,
+            shift: self.shift(chosen.steering)?,
+            is_shift_for_photos,
             verify: chosen.verify.and_then(Switch::on).map(Verify::from),
             sampling: Sampling { seed, ..chosen.sampling.sampling(choices)? },
             limit: chosen.limit,
@@ -121,6 +107,7 @@ impl Catalog {
             answer_start: None,
             cache_salt: None,
             grammar: None,
+            thought_tokens: None,
         })
     }
 

@@ -1,19 +1,22 @@
 //! What is to be answered, and how. Any fault in a job shows before the engine sees it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::asker::Asker;
-use super::checker::Checker;
-use super::{Answer, Catalog, Limit, OutOfRange, Service};
-use crate::engine::{
-    Beams, Event, Grammar, Method, Request, Sampling, Stopping, Ticket, most_unread,
-};
-use crate::methods::{Spec, Subject};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::answer::{Running, Updates};
+use super::calls::read_calls;
+use super::check::{self, Asker, Checker, Rewriter, Treatment};
+use super::restater::restate;
+use super::{Answer, Catalog, Failure, Limit, Options, OutOfRange, Said, Service, Update};
+use crate::engine::{Event, FinishReason, Method, Request, Stopping, Ticket, most_unread};
+use crate::grammar::{Grammar, Outline, Thought};
+use crate::methods::Subject;
 use crate::prompt::{
-    Arrangement, Content, Detail, Message, Prompt, PromptError, RawPrompt, Role, ThoughtEnd,
+    Arrangement, Content, Message, Prompt, PromptError, RawPrompt, Role, ThoughtEnd,
 };
-use crate::steering::{Shift, looks_like_paper};
-use crate::verify::{Action, Verify};
+use crate::steering::Shift;
 
 /// The most branches in one beam search, so that it leaves most of a step to other requests.
 const MOST_BRANCHES: usize = 80;
@@ -23,82 +26,19 @@ pub struct Conversation {
     messages: Vec<Message>,
     pub prompt: Arc<Prompt>,
     pub(super) pictures: Vec<Arc<Arrangement>>,
-    thought_end: Option<ThoughtEnd>,
+    pub(super) thought_end: Option<ThoughtEnd>,
 }
 
-/// Preferences once they are settled, with what only a request can have.
-pub struct Options {
-    /// Text that the answer is to go on from.
-    pub answer_start: Option<String>,
-    /// With no picture, `shift`, `method` and `verify` have no effect.
-    pub shift: Option<Shift>,
-    /// Whether `shift` is left out if every picture is print on paper.
-    pub spares_paper: bool,
-    pub method: Option<Spec>,
-    pub verify: Option<Verify>,
-    pub cache_salt: Option<String>,
-    pub choices: usize,
-    pub beams: Option<Beams>,
-    pub sampling: Sampling,
-    pub grammar: Option<Grammar>,
-    /// With none, an answer may fill the context, but ends if it only repeats itself.
-    pub limit: Option<Limit>,
-    pub detail: Detail,
-    pub system_prompt: Option<String>,
-}
-
-impl Options {
-    /// Whether each token is sent as it is made.
-    pub fn is_paced(&self) -> bool {
-        self.beams.is_none() && !self.rewrites()
-    }
-
-    fn rewrites(&self) -> bool {
-        self.verify.as_ref().is_some_and(|verify| verify.action == Action::Rewrite)
-    }
-
-    /// How to read a picture whose own `detail` is this.
-    pub fn detail_for(&self, own: Detail) -> Detail {
-        if own == Detail::Auto { self.detail } else { own }
-    }
-
-    /// Fills in what the messages leave open.
-    fn complete(&self, messages: &mut Vec<Message>) {
-        for content in messages.iter_mut().flat_map(|message| &mut message.content) {
-            if let Content::Image(_, detail) = content {
-                *detail = self.detail_for(*detail);
-            }
-        }
-        if let Some(text) = &self.system_prompt
-            && messages.iter().all(|message| message.role != Role::System)
-        {
-            let content = vec![Content::Text(text.clone())];
-            messages.insert(0, Message { role: Role::System, content });
-        }
-    }
-
-    fn check_combination(&self) -> Result<(), Refusal> {
-        let obstacles = [
-            (self.method.is_some(), "a decoding method"),
-            (
-                self.grammar.as_ref().and_then(Grammar::allowed).is_some(),
-                "a required call, a pattern or JSON output",
-            ),
-            (self.beams.is_some() && self.rewrites(), "beam search"),
-        ];
-        match obstacles.into_iter().find(|&(is_used, _)| is_used) {
-            Some((_, obstacle)) if self.rewrites() => Err(Refusal::of(
-                "verify",
-                format!(
-                    "`rewrite` goes on from the middle of an answer, which {obstacle} cannot. Use `mark`"
-                ),
-            )),
-            Some((_, obstacle)) if self.answer_start.is_some() => Err(Refusal::of(
-                "continue_final_message",
-                format!("{obstacle} cannot go on from given text"),
-            )),
-            _ => Ok(()),
-        }
+impl Conversation {
+    /// The text of the user's last message.
+    fn question(&self) -> String {
+        let last = self.messages.iter().rfind(|message| message.role == Role::User);
+        let texts =
+            last.into_iter().flat_map(|message| &message.content).filter_map(|part| match part {
+                Content::Text(text) => Some(&**text),
+                _ => None,
+            });
+        Vec::from_iter(texts).join("\n")
     }
 }
 
@@ -130,7 +70,7 @@ pub struct Job {
     answer_start: Vec<u32>,
     thought_end: Option<ThoughtEnd>,
     method: Option<Arc<dyn Method>>,
-    checker: Option<Arc<Checker>>,
+    checker: Option<Checker>,
 }
 
 impl Service {
@@ -152,22 +92,15 @@ impl Service {
 
     pub fn prepare(
         self: &Arc<Self>,
-        Conversation { messages, prompt, pictures, thought_end }: &Conversation,
+        conversation: &Conversation,
         mut options: Options,
         catalog: &Arc<Catalog>,
     ) -> Result<Job, Refusal> {
+        let Conversation { messages, prompt, pictures, thought_end } = conversation;
         if prompt.tokens.is_empty() {
             return Err(PromptError::Empty.into());
         }
-        if pictures.is_empty() {
-            options.shift = None;
-            options.method = None;
-            options.verify = None;
-        }
-        let is_paper = |picture: &Arc<Arrangement>| looks_like_paper(picture.overview());
-        if options.spares_paper && pictures.iter().all(is_paper) {
-            options.shift = None;
-        }
+        options.suit(pictures);
         options.check_combination()?;
         let prompter = &self.prompter;
         let subject = Subject { prompt, messages, prompter, seed: options.sampling.seed };
@@ -182,8 +115,14 @@ impl Service {
         let answer_start = given.map(|text| prompter.answer_start(prompt, text)).transpose()?;
         let answer_start = answer_start.unwrap_or_default();
         let checker = |verify| {
-            let asker = Asker::new(self, pictures, options.cache_salt.clone())?;
-            Ok(Checker::new(asker, catalog, verify, given.unwrap_or_default()))
+            let asker = Asker::new(self, conversation, options.cache_salt.clone())?;
+            let subject = check::Subject {
+                question: &conversation.question(),
+                answer_start: given.unwrap_or_default(),
+                choices: options.choices,
+                grammar: options.grammar.clone(),
+            };
+            Ok(Checker::new(asker, catalog, verify, subject))
         };
         let checker = options.verify.as_ref().map(checker).transpose();
         let checker = checker.map_err(|error: PromptError| {
@@ -196,7 +135,7 @@ impl Service {
             answer_start,
             thought_end: *thought_end,
             method,
-            checker: checker.map(Arc::new),
+            checker,
         })
     }
 }
@@ -276,11 +215,63 @@ impl Job {
     }
 
     /// `stopping` must keep within [`Job::room`].
-    pub fn start(self, stopping: Stopping, ticket: Ticket) -> Answer {
-        let request = self.request(stopping, ticket);
-        tracing::debug!("answering with {request}");
-        let action = self.options.verify.map(|verify| verify.action);
-        Answer::new(&self.service, request, action.zip(self.checker))
+    pub fn start(mut self, stopping: Stopping, ticket: Ticket) -> Answer {
+        let Options { choices, grammar, .. } = &self.options;
+        let (choices, grammar, treatment) = (*choices, grammar.clone(), self.options.treatment());
+        let denies = self.options.rewrites()
+            && self.answer_start.is_empty()
+            && self.checker.as_ref().is_some_and(Checker::has_premises);
+        let checker = self.take_checker(&ticket, !denies);
+        let service = self.service.clone();
+        let mut updates = match checker.clone().filter(|_| self.options.rewrites()) {
+            Some(checker) if denies => self.deny_and_rewrite(stopping, ticket, checker),
+            Some(checker) => {
+                Rewriter::start(&service, self.request(stopping, ticket, &[]), checker)
+            }
+            None => Running::new(&service, self.request(stopping, ticket, &[])).updates(),
+        };
+        if let Some(grammar) = grammar {
+            updates = restate(read_calls(updates, choices, grammar.signatures()), choices, grammar);
+        }
+        Answer::new(updates, choices, checker.zip(treatment))
+    }
+
+    /// The premises are judged first, so that the answer can begin by denying the doubted ones.
+    fn deny_and_rewrite(
+        self,
+        stopping: Stopping,
+        ticket: Ticket,
+        checker: Arc<Checker>,
+    ) -> Updates {
+        let start = async move {
+            let denials = checker.denials().await?;
+            // Without room for them, the answer can only be marked.
+            let opening = self.service.prompter.answer_start(&self.prompt, &denials);
+            let request = self.request(stopping, ticket, &opening.unwrap_or_default());
+            Ok::<_, Failure>(Rewriter::start(&self.service, request, checker))
+        };
+        stream::once(start).try_flatten().boxed()
+    }
+
+    /// Checks an answer that was made elsewhere, and generates nothing. The job must have a check.
+    pub fn verify(mut self, given: Said, ticket: Ticket) -> Result<Answer, Refusal> {
+        let calls = given.calls.iter().map(|call| &*call.arguments);
+        let whole = String::from_iter(calls.chain([&*given.text]));
+        self.service.prompter.answer_start(&self.prompt, &whole)?;
+        let now = Instant::now();
+        let said = Said { finish: Some(FinishReason::Stop), ..given };
+        let update =
+            Update { choice: 0, said, cached_tokens: 0, preemptions: 0, began: now, at: now };
+        let check = self.take_checker(&ticket, false).zip(Some(Treatment::Mark));
+        Ok(Answer::new(stream::iter([Ok(update)]).boxed(), 1, check))
+    }
+
+    /// `follows_answer` is whether the engine will have begun on the answer before any question.
+    fn take_checker(&mut self, ticket: &Ticket, follows_answer: bool) -> Option<Arc<Checker>> {
+        let mut checker = self.checker.take()?;
+        checker.asker.ticket = ticket.clone();
+        checker.asker.has_begun = follows_answer.into();
+        Some(Arc::new(checker))
     }
 
     /// For a front end with no client.
@@ -289,9 +280,11 @@ impl Job {
         self.start(stopping, Arc::new(()))
     }
 
-    fn request(&self, stopping: Stopping, ticket: Ticket) -> Request {
+    fn request(&self, stopping: Stopping, ticket: Ticket, opening: &[u32]) -> Request {
         let Options { shift, cache_salt, choices, beams, sampling, grammar, .. } = &self.options;
-        Request {
+        let tokens_left = self.options.thought_tokens;
+        let thought = self.thought_end.map(|end| Thought { end, tokens_left });
+        let request = Request {
             prompt: self.prompt.clone(),
             answer_start: self.answer_start.clone(),
             answer_id: None,
@@ -302,10 +295,13 @@ impl Job {
             beams: *beams,
             sampling: sampling.clone(),
             stopping,
-            thought_end: self.thought_end,
-            grammar: grammar.clone(),
+            guide: Outline::guide(thought, opening, grammar.clone()),
+            scores_start: false,
             ticket,
-            is_follow_up: false,
-        }
+            goes_first: false,
+            is_one_off: false,
+        };
+        tracing::debug!("answering with {request}");
+        request
     }
 }

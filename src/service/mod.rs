@@ -2,28 +2,31 @@
 //! Every front end goes through it, so that what is measured is what is served.
 
 mod answer;
-mod asker;
 mod calls;
 mod catalog;
-mod checker;
+mod check;
 mod job;
-mod marker;
+mod options;
 mod preferences;
-mod rewriter;
+mod restater;
 mod sampling;
 
 use std::sync::Arc;
 
+use anyhow::Context;
+use serde_json::{Map, Value};
 use tokio::sync::watch;
 
-use crate::engine::{Engine, Grammars, Load};
+use crate::engine::{Engine, Load};
 use crate::executor::SharedImageCache;
+use crate::grammar::{Grammar, Grammars, Values};
 use crate::prompt::Prompter;
 pub use answer::{Answer, Failure, Said, Update};
-pub use asker::CheckWork;
 pub use calls::CallPart;
-pub use catalog::{Catalog, Form, Sources};
-pub use job::{Conversation, Job, Options, Refusal};
+pub use catalog::{Catalog, Sources};
+pub use check::CheckWork;
+pub use job::{Conversation, Job, Refusal};
+pub use options::Options;
 pub use preferences::{Limit, Preferences, Steering, Switch};
 pub use sampling::{OutOfRange, SamplingSettings, count_or_all, within};
 
@@ -56,6 +59,12 @@ impl Service {
 
     pub fn replace_catalog(&self, catalog: Catalog) {
         self.catalog.send_replace(Arc::new(catalog));
+    }
+
+    /// For an answer about a picture that is to fit this JSON schema.
+    pub fn grammar_of(&self, schema: &Map<String, Value>) -> anyhow::Result<Grammar> {
+        let matcher = self.grammars.json(schema.clone(), Values::AsPrinted);
+        Ok(Grammar::of_text(matcher.context("the schema cannot be enforced")?))
     }
 
     pub fn load(&self) -> Load {

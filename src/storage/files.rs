@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use atomic_write_file::AtomicWriteFile;
 use regex::Regex;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 /// As many as Linux follows.
 const MOST_LINKS: usize = 40;
@@ -28,6 +29,24 @@ pub fn read_with<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Resul
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     read_with(path, |text| Ok(serde_json::from_str(text)?))
+}
+
+/// A JSON schema, which may be wrapped as it is in a request's `response_format`.
+pub fn read_schema(path: &Path) -> Result<Map<String, Value>> {
+    const ROOTS: [&str; 7] = ["type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum"];
+    let mut schema: Map<String, Value> = read_json(path)?;
+    for wrapper in ["json_schema", "schema"] {
+        if let Some(Value::Object(inner)) = schema.get_mut(wrapper) {
+            schema = std::mem::take(inner);
+        }
+    }
+    // Any other object would pass as a schema that allows everything.
+    ensure!(
+        ROOTS.iter().any(|&keyword| schema.contains_key(keyword)),
+        "{} is no JSON schema, since it has no `type` or `properties`",
+        path.display()
+    );
+    Ok(schema)
 }
 
 /// A JSON list, or JSON lines.

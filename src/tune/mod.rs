@@ -13,7 +13,7 @@ use crate::eval::photos::{self, Split};
 use crate::eval::{Conclusion, Item, Run, check_unique};
 use crate::steering::{Directions, Shift, TUNING_PHOTOS};
 use crate::storage::Output;
-pub use calibration::calibrate;
+pub use calibration::Calibrator;
 use halving::Halving;
 
 /// The strengths of keys and of values that are tried unless the user says.

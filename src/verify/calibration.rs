@@ -1,12 +1,12 @@
-//! Turns a model's yes or no into the chance that the object is there.
+//! Turns what the model says of a claim into the chance that the claim is true.
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use nalgebra::{Matrix2, Vector2};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::regression::{self, logistic, logit};
 use crate::model::Identity;
 use crate::storage::files;
 
@@ -18,13 +18,45 @@ const BUILT_IN: [&str; 3] = [
     include_str!("calibrations/smolvlm2-500m.json"),
 ];
 
-/// With fewer real or invented objects than this, a fit is mostly noise.
-const FEWEST_OF_A_KIND: usize = 10;
+/// A reply whose yes and no are together less likely than this is neither.
+const LEAST_CHANCE_OF_AN_ANSWER: f64 = 0.01;
+
+/// A token counts as no surer than this, and as no less sure than its opposite.
+const SUREST: f64 = 0.9999;
+
+#[derive(Clone, Copy)]
+pub struct Calibration {
+    /// For tags and booleans too.
+    pub objects: Curve,
+    /// For premises too.
+    pub details: Curve,
+    pub fields: Weights,
+}
 
 /// The confidence's log-odds are `slope` times the model's own, plus `intercept`.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Calibration {
+pub struct Curve {
     pub slope: f64,
+    pub intercept: f64,
+}
+
+/// What is known of a value that was read.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Signals {
+    /// The log-odds of its least likely token.
+    pub sureness: f64,
+    /// The probability of the least likely token of a second reading, which is negative if that
+    /// gives another value. Zero with no second reading.
+    pub agreement: f64,
+    /// The log-odds that it is written in the picture.
+    pub written: f64,
+}
+
+/// The confidence's log-odds are the sum of each signal times its weight, plus `intercept`.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Weights {
+    #[serde(flatten)]
+    pub of: Signals,
     pub intercept: f64,
 }
 
@@ -35,7 +67,9 @@ struct File {
     /// The fingerprint of the model's weights.
     weights: String,
     #[serde(flatten)]
-    calibration: Calibration,
+    objects: Curve,
+    details: Option<Curve>,
+    fields: Option<Weights>,
     /// What the calibration was fitted on. It is only for people to read.
     #[serde(default)]
     provenance: Value,
@@ -45,17 +79,38 @@ impl File {
     fn is_for(&self, model: &Identity) -> bool {
         self.model.eq_ignore_ascii_case(&model.name) || self.weights == model.fingerprint
     }
+
+    fn over(&self, base: Calibration) -> Calibration {
+        Calibration {
+            objects: self.objects,
+            details: self.details.unwrap_or(base.details),
+            fields: self.fields.unwrap_or(base.fields),
+        }
+    }
 }
 
 impl Calibration {
-    /// For a model that nobody has calibrated: even odds stay even, and certainty is tempered.
-    pub const DEFAULT: Self = Self { slope: 0.5, intercept: 0.0 };
+    /// For a model that nobody has calibrated. Certainty is tempered. Even odds stay even for an
+    /// object, and give a detail four to one.
+    const DEFAULT: Self = Self {
+        objects: Curve { slope: 0.5, intercept: 0.0 },
+        details: Curve { slope: 0.5, intercept: 1.4 },
+        fields: Weights {
+            of: Signals { sureness: 0.3, agreement: 1.4, written: 0.1 },
+            intercept: 0.2,
+        },
+    };
 
-    pub fn built_in(model: &Identity) -> Option<Self> {
+    /// The model's built-in calibration, or else the default.
+    pub fn of(model: &Identity) -> Self {
         let files = BUILT_IN.map(|text| serde_json::from_str::<File>(text).expect("it is ours"));
-        files.into_iter().find(|file| file.is_for(model)).map(|file| file.calibration)
+        files
+            .iter()
+            .find(|file| file.is_for(model))
+            .map_or(Self::DEFAULT, |file| file.over(Self::DEFAULT))
     }
 
+    /// What the file leaves out is as in [`Calibration::of`].
     pub fn read(path: &Path, model: &Identity) -> Result<Self> {
         let file = files::read_with(path, |text| {
             let file: File = serde_json::from_str(text)?;
@@ -64,13 +119,14 @@ impl Calibration {
                 version == FORMAT_VERSION,
                 "it has format version {version}, and this release reads version {FORMAT_VERSION}"
             );
-            ensure!(file.calibration.slope > 0.0, "its `slope` must be above 0");
+            let lowest = file.details.unwrap_or(file.objects).slope.min(file.objects.slope);
+            ensure!(lowest > 0.0, "its `slope` must be above 0");
             Ok(file)
         })?;
         if !file.is_for(model) {
             tracing::warn!("{} was made with another model, {}", path.display(), file.model);
         }
-        Ok(file.calibration)
+        Ok(file.over(Self::of(model)))
     }
 
     pub fn write(self, path: &Path, model: &Identity, provenance: Value) -> Result<()> {
@@ -78,70 +134,75 @@ impl Calibration {
             format_version: FORMAT_VERSION,
             model: model.name.clone(),
             weights: model.fingerprint.clone(),
-            calibration: self,
+            objects: self.objects,
+            details: Some(self.details),
+            fields: Some(self.fields),
             provenance,
         };
         files::write(path, (serde_json::to_string_pretty(&file)? + "\n").as_bytes())
     }
+}
 
+impl Curve {
     pub fn confidence(self, log_odds: f64) -> f64 {
-        1.0 / (1.0 + (-self.slope * log_odds - self.intercept).exp())
+        logistic(self.slope * log_odds + self.intercept)
     }
 
-    /// The model's own log-odds behind one of this calibration's confidences.
+    /// The model's own log-odds behind one of this curve's confidences.
     pub fn log_odds(self, confidence: f64) -> f64 {
-        let confidence = confidence.clamp(f64::EPSILON, 1.0 - f64::EPSILON);
-        ((confidence / (1.0 - confidence)).ln() - self.intercept) / self.slope
+        (logit(confidence.clamp(f64::EPSILON, 1.0 - f64::EPSILON)) - self.intercept) / self.slope
     }
 
-    /// Logistic regression by Newton's method. A sample is the model's log-odds for an object, and
-    /// whether the object was there.
+    /// A sample is the model's log-odds for an object, and whether the object was there.
     pub fn fit(samples: &[(f64, bool)]) -> Result<Self> {
-        let real = samples.iter().filter(|(_, is_real)| *is_real).count();
-        let invented = samples.len() - real;
+        let samples = samples.iter().map(|&(log_odds, is_real)| ([log_odds], is_real));
+        let ([slope], intercept) = regression::fit(&Vec::from_iter(samples))?;
         ensure!(
-            real.min(invented) >= FEWEST_OF_A_KIND,
-            "it needs {FEWEST_OF_A_KIND} real and {FEWEST_OF_A_KIND} invented objects, and the captions name {real} and {invented}. Use more photos"
-        );
-        // Platt's targets stop just short of 0 and 1, so that a perfect model has a finite slope.
-        let target = |is_real| match is_real {
-            true => (real + 1) as f64 / (real + 2) as f64,
-            false => 1.0 / (invented + 2) as f64,
-        };
-        let mut fitted = Self { slope: 0.0, intercept: 0.0 };
-        for _ in 0..50 {
-            let mut gradient = Vector2::zeros();
-            let mut curvature = Matrix2::zeros();
-            for &(log_odds, is_real) in samples {
-                let inputs = Vector2::new(log_odds, 1.0);
-                let chance = fitted.confidence(log_odds);
-                gradient += inputs * (target(is_real) - chance);
-                curvature += inputs * inputs.transpose() * chance * (1.0 - chance);
-            }
-            let step =
-                curvature.try_inverse().context("every object got the same answer")? * gradient;
-            fitted = Self { slope: fitted.slope + step.x, intercept: fitted.intercept + step.y };
-        }
-        ensure!(
-            fitted.slope > 0.0,
+            slope > 0.0,
             "the model says yes no more often to real objects than to invented ones"
         );
-        Ok(fitted)
+        Ok(Self { slope, intercept })
+    }
+}
+
+impl Signals {
+    pub fn sureness_of(logprob: f32) -> f64 {
+        logit(f64::from(logprob).exp().clamp(1.0 - SUREST, SUREST))
+    }
+
+    fn listed(self) -> [f64; 3] {
+        [self.sureness, self.agreement, self.written]
+    }
+}
+
+impl Weights {
+    pub fn confidence(self, signals: Signals) -> f64 {
+        let products = self.of.listed().into_iter().zip(signals.listed()).map(|(a, b)| a * b);
+        logistic(products.sum::<f64>() + self.intercept)
+    }
+
+    /// A sample is a value's signals, and whether the value was right.
+    pub fn fit(samples: &[(Signals, bool)]) -> Result<Self> {
+        let samples = samples.iter().map(|&(signals, is_right)| (signals.listed(), is_right));
+        let ([sureness, agreement, written], intercept) =
+            regression::fit(&Vec::from_iter(samples))?;
+        Ok(Self { of: Signals { sureness, agreement, written }, intercept })
     }
 }
 
 /// `tokens` are the likeliest first tokens of a reply, with their log-probabilities. A token counts
 /// for "yes" or "no" if it is a prefix of that word, so "Not" does not count. A word with no such
-/// token gets the chance of the least likely token.
-pub fn log_odds_of_yes(tokens: &[(String, f32)]) -> f64 {
+/// token gets the chance of the least likely token. `None` if the reply is neither.
+pub fn log_odds_of_yes(tokens: &[(String, f32)]) -> Option<f64> {
     let least = tokens.iter().map(|&(_, logprob)| logprob).fold(0.0, f32::min);
-    let log_chance = |word: &str| {
+    let chance = |word: &str| {
         let begins = |text: &str| !text.is_empty() && word.starts_with(&text.to_lowercase());
         let own = tokens.iter().filter(|(text, _)| begins(text.trim()));
-        let chance: f64 = own.map(|&(_, logprob)| f64::from(logprob).exp()).sum();
-        chance.ln().max(least.into())
+        own.map(|&(_, logprob)| f64::from(logprob).exp()).sum::<f64>()
     };
-    log_chance("yes") - log_chance("no")
+    let [yes, no] = ["yes", "no"].map(chance);
+    let log = |chance: f64| chance.ln().max(least.into());
+    (yes + no >= LEAST_CHANCE_OF_AN_ANSWER).then(|| log(yes) - log(no))
 }
 
 #[cfg(test)]
@@ -151,23 +212,24 @@ mod tests {
     #[test]
     fn a_fit_gives_each_group_its_share_of_real_objects() {
         let group = |log_odds, real| (0..1000).map(move |index| (log_odds, index < real));
-        let fitted = Calibration::fit(&Vec::from_iter(group(-1.0, 200).chain(group(5.0, 900))));
+        let fitted = Curve::fit(&Vec::from_iter(group(-1.0, 200).chain(group(5.0, 900))));
         let [low, high] = [-1.0, 5.0].map(|own| fitted.as_ref().unwrap().confidence(own));
         assert!((low - 0.2).abs() < 0.002 && (high - 0.9).abs() < 0.002, "{low} and {high}");
 
-        let perfect = Calibration::fit(&Vec::from_iter(group(-3.0, 0).chain(group(3.0, 1000))));
+        let perfect = Curve::fit(&Vec::from_iter(group(-3.0, 0).chain(group(3.0, 1000))));
         assert!(perfect.unwrap().slope < 3.0);
-        assert!(Calibration::fit(&Vec::from_iter(group(1.0, 995))).is_err());
+        assert!(Curve::fit(&Vec::from_iter(group(1.0, 995))).is_err());
     }
 
     #[test]
     fn every_spelling_of_yes_and_no_counts() {
         let odds = |tokens: &[(&str, f32)]| {
             let tokens = tokens.iter().map(|&(text, chance)| (text.into(), chance.ln()));
-            log_odds_of_yes(&Vec::from_iter(tokens)).exp()
+            log_odds_of_yes(&Vec::from_iter(tokens)).map_or(f64::NAN, f64::exp)
         };
         let both = [(" Yes", 0.5), ("Not", 0.2), ("no", 0.1), ("yes", 0.1), (" ", 0.05)];
         assert!((odds(&both) - 6.0).abs() < 1e-5);
         assert!((odds(&[("Yes", 0.9), ("It", 0.01)]) - 90.0).abs() < 1e-3);
+        assert!(odds(&[("It", 0.9), ("No", 0.005)]).is_nan());
     }
 }

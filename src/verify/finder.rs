@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use super::names::{Name, Names, entries};
+use super::words::{Word, join, words};
 use crate::labels::plural;
 
-const DETERMINERS: &str = "a an the this these those some its his her their each one two three four \
+pub(super) const DETERMINERS: &str = "a an the this these those some its his her their each one two three four \
                            five several many few multiple various other another";
 
 /// What can follow a noun, and seldom follows an adjective.
-const AFTER_NOUNS: &str = "is are was were has have appears appear can in on at by with near next \
+pub(super) const AFTER_NOUNS: &str = "is are was were has have appears appear can in on at by with near next \
                            beside behind under above of to from for that which while";
 
 const DENIALS: &str = "no not without neither nor absence lack lacks devoid cannot never";
@@ -162,68 +163,6 @@ fn is_denied_by(after: &[Word]) -> bool {
         ["visible", "present", "shown", "seen"].iter().any(|word| rest.starts_with(word))
     };
     rest.into_iter().flatten().any(is_about_presence)
-}
-
-/// A word, or one mark of punctuation. A line's end counts as a mark.
-pub(super) struct Word {
-    /// In lower case.
-    pub text: String,
-    span: Range<usize>,
-}
-
-impl Word {
-    pub fn is_punctuation(&self) -> bool {
-        !self.text.starts_with(char::is_alphanumeric)
-    }
-
-    fn is_in(&self, list: &str) -> bool {
-        list.split(' ').any(|word| word == self.text)
-    }
-
-    fn is_participle(&self) -> bool {
-        self.text.len() > 5 && (self.text.ends_with("ing") || self.text.ends_with("ed"))
-    }
-}
-
-fn join(words: &[Word]) -> String {
-    Vec::from_iter(words.iter().map(|word| &*word.text)).join(" ")
-}
-
-/// Splits text into words. A hyphen between letters joins them, and `'s` stands apart. Markdown's
-/// emphasis is left out.
-pub(super) fn words(text: &str) -> Vec<Word> {
-    let mut words = Vec::new();
-    let mut rest = text;
-    while let Some(first) = rest.chars().next() {
-        let length = match first {
-            _ if first.is_alphanumeric() => word_length(rest),
-            '\'' | '’' if is_lone_s(&rest[first.len_utf8()..]) => first.len_utf8() + 1,
-            _ => first.len_utf8(),
-        };
-        let start = text.len() - rest.len();
-        if first == '\n' || !(first.is_whitespace() || "*_`".contains(first)) {
-            let spelling = rest[..length].to_lowercase().replace('’', "'");
-            words.push(Word { text: spelling, span: start..start + length });
-        }
-        rest = &rest[length..];
-    }
-    words
-}
-
-fn is_lone_s(text: &str) -> bool {
-    text.strip_prefix('s').is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
-}
-
-fn word_length(text: &str) -> usize {
-    let goes_on = |at: usize, c: char| {
-        let after = &text[at + c.len_utf8()..];
-        match c {
-            '-' => after.starts_with(char::is_alphanumeric),
-            '\'' | '’' => text[..at].ends_with('n') && after.starts_with('t'),
-            _ => c.is_alphanumeric(),
-        }
-    };
-    text.char_indices().find(|&(at, c)| !goes_on(at, c)).map_or(text.len(), |(at, _)| at)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, ensure};
 
-use super::finder::words;
+use super::words::words;
 use crate::labels::plural;
 use crate::storage::files::read_lines;
 
@@ -88,14 +88,16 @@ pub struct Names {
     pub longest: usize,
 }
 
-static BUILT_IN: LazyLock<Names> = LazyLock::new(|| {
-    let parse = |entry| Name::parse(entry).expect("the list is tested");
-    entries(include_str!("objects.txt")).map(parse).collect()
-});
+static BUILT_IN: LazyLock<Names> = LazyLock::new(|| Names::listed(include_str!("objects.txt")));
 
 impl Names {
     pub fn built_in() -> &'static Self {
         &BUILT_IN
+    }
+
+    /// From one of our own lists.
+    pub(super) fn listed(list: &str) -> Self {
+        entries(list).map(|entry| Name::parse(entry).expect("the list is tested")).collect()
     }
 
     pub fn read(path: &Path) -> Result<Self> {

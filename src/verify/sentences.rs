@@ -1,5 +1,7 @@
 //! Where an answer's sentences end.
 
+use std::ops::Range;
+
 /// What may follow a sentence's full stop.
 const CLOSERS: [char; 8] = ['"', '\'', '”', '’', ')', ']', '*', '_'];
 
@@ -12,6 +14,19 @@ pub fn ends_sentence(sentence: &str, next: &str) -> bool {
         || has_stop && next.starts_with(char::is_whitespace);
     // A list item's number, such as "1.", is not a sentence.
     ends && sentence.contains(char::is_alphabetic)
+}
+
+/// The bytes of each sentence of a whole text.
+pub fn sentences(text: &str) -> Vec<Range<usize>> {
+    let mut spans = Vec::new();
+    let mut start = 0;
+    for (at, _) in text.char_indices() {
+        if ends_sentence(&text[start..at], &text[at..]) {
+            spans.push(std::mem::replace(&mut start, at)..at);
+        }
+    }
+    spans.push(start..text.len());
+    spans
 }
 
 #[cfg(test)]

@@ -24,7 +24,7 @@ pub struct Settings {
 #[derive(Clone, Debug, Serialize)]
 pub struct Verify {
     pub action: Action,
-    /// An object with less confidence is not supported.
+    /// A claim with less confidence is not supported.
     pub threshold: f64,
     /// Names to check besides the server's own.
     pub objects: Vec<String>,

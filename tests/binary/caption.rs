@@ -34,7 +34,9 @@ fn rows(desk: &Desk, name: &str) -> Vec<Value> {
 #[test]
 fn a_folder_gets_the_servers_answers_and_a_bad_file_stops_nothing() {
     let desk = desk();
-    let flags = format!("{MODEL} --verify-objects letters.txt");
+    let folder = crate::opinions::opinionated("tiny");
+    let model = MODEL.replace("tiny", folder.path().to_str().unwrap());
+    let flags = format!("{model} --verify-objects letters.txt");
     let server =
         Server::start(pti(&format!("serve {flags} --port 0")).current_dir(desk.path(""))).unwrap();
     let command =
@@ -125,8 +127,8 @@ fn a_killed_run_resumes_and_a_formula_stays_text() {
     assert_eq!(journal(), format!("{settings}\n{entry}\n"));
 
     desk.run(&command, 0);
-    let expected = "\u{feff}file,caption,objects,doubted,removed,error\n\
-                    '=1+1.png,\"'=HYPERLINK(\"\"x\"\"),\né\",,,,\nslow.png,";
+    let expected = "\u{feff}file,caption,objects,doubted,removed,error,status\n\
+                    '=1+1.png,\"'=HYPERLINK(\"\"x\"\"),\né\",,,,,unchecked\nslow.png,";
     assert!(desk.read("out.csv").starts_with(expected), "{}", desk.read("out.csv"));
     assert!(!desk.path("out.csv.partial").exists());
     assert_has(&desk.run(&command, 0), "2 photos had their captions already");

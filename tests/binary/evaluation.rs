@@ -154,7 +154,9 @@ fn a_method_alone_is_shifted_unless_pti_is_false() {
 
 #[test]
 fn a_check_is_an_arm_here_and_on_a_server() {
-    let desk = desk();
+    let (desk, model) = (desk(), crate::opinions::opinionated("tiny"));
+    std::fs::remove_file(desk.path("tiny")).unwrap();
+    std::os::unix::fs::symlink(model.path(), desk.path("tiny")).unwrap();
     let server =
         Server::start(pti(&format!("serve {MODEL} --port 0")).current_dir(desk.path(""))).unwrap();
     let letters = Value::from_iter(('a'..='z').map(String::from));

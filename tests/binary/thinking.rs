@@ -175,7 +175,8 @@ fn an_answer_may_run_out_of_tokens_within_its_thought() {
 
 #[test]
 fn only_the_answer_is_checked_and_rewritten() {
-    let server = serve("qwen3.5", "");
+    let directions = "--directions families/qwen3.5/steer.safetensors";
+    let server = crate::opinions::with_opinions_in("families/qwen3.5", directions);
     let mut request = with(&cases("qwen3.5")["steered"].request(), thinking(&server));
     request["logit_bias"][token_id(&server, " dog")] = 20.into();
     request["logit_bias"][token_id(&server, "</think>")] = 17.into();

@@ -7,17 +7,19 @@ use crate::harness::{
     CASES, Server, assert_has, assert_refused, fixture, image_part, pti, streamed_text, text_of,
     tolerance, tuned_dtype, user, wait_until, with,
 };
+use crate::opinions::{
+    assert_confidence, log_odds_of, logistic, tokenizer_of, with_opinions, with_opinions_in,
+};
 use crate::responses::{respond, translated};
 
-/// An answer that is exactly this, as a JSON string.
-fn saying(request: &Value, text: &str) -> Value {
-    let schema = json!({"name": "a", "schema": {"const": text}});
-    let format = json!({"type": "json_schema", "json_schema": schema});
-    with(request, json!({"response_format": format, "max_tokens": 99, "ignore_eos": null}))
+/// An answer that is exactly this.
+pub fn saying(request: &Value, text: &str) -> Value {
+    let format = json!({"choice": [text]});
+    with(request, json!({"structured_outputs": format, "max_tokens": 200, "ignore_eos": null}))
 }
 
 /// A steered answer of short sentences, some of which name a dog. `dog` is that word's bias.
-fn rambling(dog: f64) -> Value {
+pub fn rambling(dog: f64) -> Value {
     rambling_in("tiny", &CASES["low"].request(), dog)
 }
 
@@ -29,28 +31,7 @@ fn rambling_in(checkpoint: &str, request: &Value, dog: f64) -> Value {
     with(request, json!({"logit_bias": Value::from_iter(words.map(bias)), "max_tokens": 60}))
 }
 
-/// The tiny model never says yes or no, so in this copy many of its spare tokens spell those.
-fn with_opinions(flags: &str) -> Server {
-    let folder = tempfile::tempdir().unwrap();
-    families::copy_files("tiny", folder.path());
-    let mut tokenizer = tokenizer_of("tiny");
-    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
-    for (index, spare) in ('Ö'..='ï').chain('ñ'..='ÿ').chain('Ā'..='ĉ').enumerate() {
-        let id = vocabulary.remove(&spare.to_string()).unwrap();
-        vocabulary.insert("Ġ".repeat(index) + ["Yes", "no"][index % 2], id);
-    }
-    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    let base = "serve --served-model-name tiny --directions directions --port 0";
-    let mut command = pti(&format!("{base} --dtype {} {flags} --model", tuned_dtype()));
-    Server::start(command.arg(folder.path())).unwrap()
-}
-
-fn tokenizer_of(checkpoint: &str) -> Value {
-    let file = std::fs::read(fixture(checkpoint).join("tokenizer.json")).unwrap();
-    serde_json::from_slice(&file).unwrap()
-}
-
-fn checked(request: &Value, verify: Value) -> Value {
+pub fn checked(request: &Value, verify: Value) -> Value {
     with(request, json!({"verify": verify}))
 }
 
@@ -58,25 +39,8 @@ fn objects(choice: &Value) -> &[Value] {
     choice["verification"]["objects"].as_array().unwrap()
 }
 
-/// As the manual defines them, from an ordinary request.
-fn log_odds(server: &Server, picture: &Value, thing: &str) -> f64 {
-    let question = json!({"type": "text", "text": format!("Does the image contain {thing}?")});
-    let fields = json!({"pti": false, "temperature": 0, "ignore_eos": true, "logprobs": true, "top_logprobs": 20});
-    let response = server.chat(&with(&user(json!([picture, question])), fields));
-    let top = response["choices"][0]["logprobs"]["content"][0]["top_logprobs"].as_array().unwrap();
-    let chance = |token: &Value| token["logprob"].as_f64().unwrap().exp();
-    let total = |word: &str| {
-        let begins = |token: &&Value| {
-            let text = token["token"].as_str().unwrap().trim().to_lowercase();
-            !text.is_empty() && word.starts_with(&text)
-        };
-        top.iter().filter(begins).map(chance).sum::<f64>().max(chance(&top[19]))
-    };
-    (total("yes") / total("no")).ln()
-}
-
-fn logistic(log_odds: f64) -> f64 {
-    1.0 / (1.0 + (-log_odds).exp())
+fn log_odds(server: &Server, picture: &Value, thing: &str) -> Option<f64> {
+    log_odds_of(server, picture, &format!("Does the image contain {thing}?"))
 }
 
 /// Returns the confidences. The server has the default calibration.
@@ -105,13 +69,12 @@ pub fn assert_confidences_are_answers(server: &Server, request: &Value) -> Vec<f
             object["text"],
             String::from_iter(text_of(&response).chars().take(end).skip(start))
         );
-        let answers = pictures.iter().map(|picture| log_odds(server, picture, thing));
-        let expected = logistic(0.5 * answers.reduce(f64::max).unwrap());
-        let confidence = object["confidence"].as_f64().unwrap();
-        assert!((confidence - expected).abs() < tolerance(1e-4), "{object} is not {expected}");
-        confidence
+        let answers = pictures.iter().filter_map(|picture| log_odds(server, picture, thing));
+        let expected = answers.reduce(f64::max).map(|highest| logistic(0.5 * highest));
+        assert_confidence(object, expected);
+        expected
     };
-    objects.iter().zip(things).map(check).collect()
+    objects.iter().zip(things).filter_map(check).collect()
 }
 
 #[test]
@@ -132,7 +95,7 @@ fn a_confidence_is_the_best_answer_that_any_picture_gives() {
 
 #[test]
 fn the_tower_runs_once_and_questions_reuse_the_picture() {
-    let server = Server::tiny("");
+    let server = with_opinions("");
     let request = saying(&CASES["low"].request(), "A dog, a cat. An owl.");
     let usage = &server.chat(&checked(&request, json!({"threshold": 1})))["usage"];
     assert_eq!(usage["prompt_tokens"], CASES["low"].prompt_tokens);
@@ -150,14 +113,20 @@ fn the_tower_runs_once_and_questions_reuse_the_picture() {
 
 #[test]
 fn a_rewritten_answer_goes_on_from_its_kept_text_under_the_same_shift() {
-    assert_rewrites_go_on(&Server::tiny(""), rambling);
+    assert_rewrites_go_on(&with_opinions(""), rambling);
 }
 
 #[test]
 fn a_rewritten_answer_goes_on_likewise_with_recurrent_layers() {
     let request = families::cases("qwen3.5")["steered"].request();
     let rambling = |dog| rambling_in("families/qwen3.5", &request, dog);
-    assert_rewrites_go_on(&families::serve("qwen3.5", "--dtype f32"), rambling);
+    assert_rewrites_go_on(
+        &with_opinions_in(
+            "families/qwen3.5",
+            "--dtype f32 --directions families/qwen3.5/steer.safetensors",
+        ),
+        rambling,
+    );
 }
 
 #[test]
@@ -192,7 +161,7 @@ fn assert_rewrites_go_on(server: &Server, rambling: impl Fn(f64) -> Value) {
         assert_eq!(text_of(&rewritten), format!("{kept}{}", text_of(&server.chat(&continued))));
         assert_eq!(
             rewritten["choices"][0]["verification"],
-            json!({"objects": [], "removed": ["dog"]})
+            json!({"status": "unchecked", "objects": [], "removed": ["dog"], "fields": [], "details": [], "premises": []})
         );
         assert_eq!(rewritten["usage"]["completion_tokens"], 60);
         assert_ne!(rewritten["usage"]["verification"]["discarded_tokens"], 0);
@@ -208,7 +177,7 @@ fn assert_rewrites_go_on(server: &Server, rambling: impl Fn(f64) -> Value) {
 
 #[test]
 fn a_sampled_sentence_keeps_the_words_before_its_doubted_object() {
-    let server = Server::tiny("");
+    let server = with_opinions("");
     let mut openings = 0;
     for seed in 0..8 {
         let request = with(&rambling(59.0), json!({"temperature": 1, "seed": seed}));
@@ -230,8 +199,8 @@ pub fn assert_doubted_words_are_never_sent(server: &Server, request: &Value) {
     let verify = json!({"action": "rewrite", "threshold": 1, "objects": letters});
     let response = server.chat(&checked(&with(request, fields), verify));
     let choice = &response["choices"][0];
-    assert!(objects(choice).is_empty());
-    assert_ne!(choice["verification"]["removed"], json!([]));
+    assert!(objects(choice).iter().all(|object| object["supported"].is_null()));
+    assert!(!objects(choice).is_empty() || choice["verification"]["removed"] != json!([]));
     let logprobs = choice["logprobs"]["content"].as_array().unwrap();
     assert_eq!(response["usage"]["completion_tokens"], logprobs.len());
 }
@@ -264,7 +233,7 @@ fn given_text_follows_the_shift() {
 
 #[test]
 fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
-    let server = Server::tiny("");
+    let server = with_opinions("");
     let sampled = with(&rambling(60.0), json!({"temperature": 2, "seed": 3, "n": 3}));
     for verify in [
         json!({"objects": ["this"]}),
@@ -302,7 +271,7 @@ fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
 }
 
 #[track_caller]
-fn assert_adds_up(pieces: &[&Value], whole: &Value) {
+pub fn assert_adds_up(pieces: &[&Value], whole: &Value) {
     // A confidence's last digits may depend on what the cache held.
     let without_confidence = |entry: &Value| match entry.is_object() {
         true => with(entry, json!({"confidence": null})),
@@ -312,11 +281,12 @@ fn assert_adds_up(pieces: &[&Value], whole: &Value) {
         let list = holder["verification"][key].as_array().into_iter().flatten();
         Vec::from_iter(list.map(without_confidence))
     };
-    for key in ["objects", "removed"] {
+    for key in ["objects", "removed", "fields", "details", "premises"] {
         let added = Vec::from_iter(pieces.iter().flat_map(|piece| entries(piece, key)));
         assert_eq!(added, entries(whole, key));
     }
-    assert!(whole["verification"].is_object());
+    let statuses = pieces.iter().filter_map(|piece| piece["verification"].get("status"));
+    assert_eq!(Vec::from_iter(statuses), [&whole["verification"]["status"]]);
 }
 
 #[test]
@@ -341,8 +311,7 @@ fn presets_files_and_the_alias_set_the_check() {
     assert_eq!(names(&strict), json!(["Widgets", "gizmo", "pallet jack"]));
     assert!(objects(&strict).iter().all(|own| own["supported"] == false));
     let own = log_odds(&server, &request["messages"][0]["content"][0], "a widget");
-    let confidence = objects(&strict)[0]["confidence"].as_f64().unwrap();
-    assert!((confidence - logistic(2.0 * own - 1.0)).abs() < tolerance(1e-4));
+    assert_confidence(&objects(&strict)[0], Some(logistic(2.0 * own.unwrap() - 1.0)));
     for action in [json!("mark"), json!(true)] {
         assert_eq!(choice(json!({"model": "tiny:strict", "verify": action})), strict);
     }
@@ -391,7 +360,7 @@ fn what_cannot_work_is_refused_with_the_reason() {
         (json!({"verify": {"objects": vec!["cup"; 1001]}}), "up to 1000"),
         (json!({"verify": "rewrite", "num_beams": 2}), "beam search cannot"),
         (json!({"verify": "rewrite", "decoding": {"vcd": {}}}), "a decoding method cannot"),
-        (checked(&saying(&json!({}), "A"), json!("rewrite")), "JSON output cannot"),
+        (checked(&saying(&json!({}), "A"), json!("rewrite")), "a pattern cannot"),
     ] {
         assert_refused(server.ask(&with(&request, fields)), 400, cause);
     }

@@ -19,6 +19,7 @@ use super::request::{Asked, Fields, Format, Input, Messages, Tools, take};
 use super::start::start;
 use super::{App, Settings};
 use wire::Completion;
+pub use wire::usage;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]

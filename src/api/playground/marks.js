@@ -19,7 +19,7 @@ function make(tag, properties, ...children) {
  * @returns {string}
  */
 function label({ text, confidence }) {
-  return `${text.toLowerCase()} ${Math.round(100 * confidence)}%`;
+  return `${text.toLowerCase()} ${confidence === null ? "unchecked" : `${Math.round(100 * confidence)}%`}`;
 }
 
 /**
@@ -51,7 +51,7 @@ function underline(text, objects, offset) {
     const end = Math.min(object.end - offset, points.length);
     if (start >= end) continue;
     pieces.push(points.slice(done, start).join(""));
-    pieces.push(make(object.supported ? "span" : "u", { title: label(object) }, points.slice(start, end).join("")));
+    pieces.push(make(object.supported === false ? "u" : "span", { title: label(object) }, points.slice(start, end).join("")));
     done = end;
   }
   return [...pieces, points.slice(done).join("")];
@@ -64,5 +64,5 @@ function underline(text, objects, offset) {
 export function drawObjects({ objects, removed }) {
   const entries = new Map(objects.map((object) => [label(object), object.supported]));
   for (const name of removed) entries.set(`removed: ${name}`, false);
-  return [...entries].map(([text, supported]) => make("li", { className: supported ? "" : "doubted" }, text));
+  return [...entries].map(([text, supported]) => make("li", { className: supported === false ? "doubted" : "" }, text));
 }

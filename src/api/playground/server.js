@@ -3,7 +3,7 @@
 /** @typedef {{directions: string} & Record<string, number | number[] | string>} Steering */
 /** @typedef {{id: string, pti: Steering | null}} Model */
 /** @typedef {{prompt_tokens: number, completion_tokens: number, prompt_tokens_details: {cached_tokens: number}}} Usage */
-/** @typedef {{text: string, start: number, end: number, confidence: number, supported: boolean}} Checked */
+/** @typedef {{text: string, start: number, end: number, confidence: number | null, supported: boolean | null}} Checked */
 /** @typedef {{objects: Checked[], removed: string[]}} Verification */
 /** @typedef {{delta: {content?: string}, finish_reason: string | null, verification?: Verification}} Choice */
 /** @typedef {{choices?: Choice[], usage?: Usage, pti?: Steering | null, error?: {message: string}}} Chunk */

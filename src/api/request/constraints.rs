@@ -2,7 +2,7 @@
 
 use super::{Format, Tools};
 use crate::api::error::ApiError;
-use crate::engine::Grammar;
+use crate::grammar::{Grammar, Values};
 use crate::prompt::{CallStyle, Content, Tool};
 use crate::service::Service;
 
@@ -32,11 +32,6 @@ impl Constraints {
         })
     }
 
-    /// Whether the answer can be nothing but a format or calls.
-    pub fn forbid_free_text(&self) -> bool {
-        self.must_call || self.format.is_some()
-    }
-
     /// What the prompt is to show of the tools and the schema.
     pub fn shown(&self, style: CallStyle, show_schema: bool) -> Vec<Content> {
         let mut tools = self.tools.clone();
@@ -51,17 +46,18 @@ impl Constraints {
         tools.into_iter().chain(schema.cloned().map(Content::Schema)).collect()
     }
 
-    pub fn compile(self, service: &Service) -> Result<Grammar, ApiError> {
+    pub fn compile(self, service: &Service, values: Values) -> Result<Grammar, ApiError> {
         let grammars = &service.grammars;
         let style = service.prompter.call_style;
-        let text = self.format.map(|format| format.compile(grammars)).transpose()?;
+        let text = self.format.map(|format| format.compile(grammars, values)).transpose()?;
         if self.tools.is_empty() {
             return Ok(Grammar::of_text(text.expect("there is one or the other")));
         }
-        let calls = grammars.calls(&self.tools, style, self.most_calls).map_err(|cause| {
-            ApiError::invalid("tools", format!("{cause:#}"))
-                .logged_as("the tools cannot be enforced")
-        })?;
+        let calls =
+            grammars.calls(&self.tools, style, self.most_calls, values).map_err(|cause| {
+                ApiError::invalid("tools", format!("{cause:#}"))
+                    .logged_as("the tools cannot be enforced")
+            })?;
         Ok(match style {
             CallStyle::Tagged { opener, .. } if !self.must_call => {
                 Grammar::offering(calls, opener, text)

@@ -277,11 +277,10 @@ impl Fields {
             tokens,
             strings: self.stop_strings()?,
             ends_loops: usual.ends_loops && ends_by_itself,
-            thought_tokens: self.thought_tokens()?,
         })
     }
 
-    fn thought_tokens(&self) -> Result<Option<usize>, ApiError> {
+    pub fn thought_tokens(&self) -> Result<Option<usize>, ApiError> {
         let budgets = [
             ("thinking_token_budget", self.thinking_token_budget),
             ("thinking_budget_tokens", self.thinking_budget_tokens),

@@ -7,7 +7,7 @@ use super::take;
 use crate::api::body::{Extent, VALUE_BYTES};
 use crate::api::error::{ApiError, parse};
 use crate::api::{Settings, body};
-use crate::engine::{Grammars, Matcher};
+use crate::grammar::{Grammars, Matcher, Values};
 
 /// OpenAI's limit on a schema's name.
 const LONGEST_NAME: usize = 64;
@@ -97,9 +97,9 @@ impl Format {
         }
     }
 
-    pub fn compile(self, grammars: &Grammars) -> Result<Matcher, ApiError> {
+    pub fn compile(self, grammars: &Grammars, values: Values) -> Result<Matcher, ApiError> {
         let (noun, matcher) = match self.rule {
-            Rule::Json { schema, .. } => ("schema", grammars.json(schema)),
+            Rule::Json { schema, .. } => ("schema", grammars.json(schema, values)),
             Rule::Regex(pattern) => ("pattern", grammars.regex(&pattern)),
         };
         matcher.map_err(|cause| {

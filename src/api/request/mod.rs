@@ -13,7 +13,7 @@ use crate::prompt::RawPrompt;
 pub use constraints::Constraints;
 pub use fields::{Fields, known_token};
 pub use format::Format;
-pub use messages::Messages;
+pub use messages::{Messages, read_answer};
 pub use tools::Tools;
 
 pub struct Asked {

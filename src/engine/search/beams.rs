@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Next, Progress, Search};
-use crate::engine::draft::{Draft, Token};
+use crate::engine::transcript::{Token, Transcript};
 use crate::engine::{Output, Request};
 use crate::kernels::{Logprobs, Scored, best, log_softmax};
 use crate::prompt::Vocabulary;
@@ -18,7 +18,7 @@ pub struct Beams {
 
 #[derive(Clone)]
 struct Beam {
-    draft: Draft,
+    transcript: Transcript,
     tokens: Vec<Arc<Token>>,
     /// The sum of its tokens' log-probabilities, after bias and penalties.
     total: f32,
@@ -34,7 +34,7 @@ pub struct BeamSearch {
 
 impl BeamSearch {
     pub fn new(request: &Request, settings: Beams) -> Self {
-        let root = Beam { draft: Draft::new(request), tokens: Vec::new(), total: 0.0 };
+        let root = Beam { transcript: Transcript::new(request), tokens: Vec::new(), total: 0.0 };
         Self { settings, running: vec![root], finished: Vec::new() }
     }
 
@@ -47,7 +47,7 @@ impl BeamSearch {
         count: usize,
     ) -> Vec<Scored> {
         let mut scores = scores.to_vec();
-        self.running[beam].draft.adjustments(request).apply(&mut scores);
+        self.running[beam].transcript.adjustments(request).apply(&mut scores);
         best(&scores, count).into_iter().filter(|&(_, score)| score > f32::NEG_INFINITY).collect()
     }
 
@@ -76,7 +76,7 @@ impl BeamSearch {
 
 impl Beams {
     fn score(self, beam: &Beam) -> f32 {
-        beam.total / (beam.draft.generated as f32).powf(self.length_penalty)
+        beam.total / (beam.transcript.generated as f32).powf(self.length_penalty)
     }
 }
 
@@ -102,7 +102,7 @@ impl Search for BeamSearch {
                 .sampling
                 .top_logprobs
                 .map(|count| Logprobs::new(&logprobs[parent], id, count));
-            let token = beam.draft.push(request, vocabulary, id, reported);
+            let token = beam.transcript.push(request, vocabulary, id, reported);
             let goes_on = token.finish.is_none();
             beam.tokens.push(Arc::new(token));
             if goes_on {

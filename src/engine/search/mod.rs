@@ -5,7 +5,7 @@ mod sampled;
 
 use std::sync::Arc;
 
-use super::draft::Token;
+use super::transcript::Token;
 use super::{Method, Output, Request};
 use crate::prompt::Vocabulary;
 pub use beams::{BeamSearch, Beams};

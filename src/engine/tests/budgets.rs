@@ -5,8 +5,9 @@ use tokio::sync::mpsc::{self, Receiver};
 
 use super::{Cases, emulated, load};
 use crate::engine::worker::Worker;
-use crate::engine::{Beams, Event, Grammar, Grammars, Request, Sampling, Stopping};
+use crate::engine::{Beams, Event, Request, Sampling, Stopping};
 use crate::executor::{Executor, Limits};
+use crate::grammar::{Grammar, Grammars, Outline, Values};
 use crate::kernels::cuda::emulator::{Emulator, Traffic};
 use crate::kernels::{Bias, PixelValues};
 use crate::prompt::Prompt;
@@ -79,7 +80,9 @@ fn decoding_with_every_setting_downloads_only_what_is_reported() {
     let mut engine = Stepped::new(ROWS);
     let schema = json!({"type": "array", "items": {"type": "boolean"}, "minItems": 20});
     let grammars = Grammars::new(engine.cases.prompter.vocabulary.clone());
-    let grammar = Grammar::of_text(grammars.json(serde_json::from_value(schema).unwrap()).unwrap());
+    let grammar = Grammar::of_text(
+        grammars.json(serde_json::from_value(schema).unwrap(), Values::AsInSchema).unwrap(),
+    );
     for token in 0..ROWS as u32 {
         let sampling = Sampling {
             top_p: 0.9,
@@ -89,8 +92,8 @@ fn decoding_with_every_setting_downloads_only_what_is_reported() {
             ..Sampling::PLAIN
         };
         let stopping = Stopping { min_tokens: 10, tokens: [1].into(), ..Stopping::after(20) };
-        let grammar = Some(grammar.clone());
-        engine.submit(Request { sampling, stopping, grammar, ..about_text(token) });
+        let guide = Outline::guide(None, &[], Some(grammar.clone()));
+        engine.submit(Request { sampling, stopping, guide, ..about_text(token) });
     }
     engine.reach_decoding();
     for steps in 2..5 {

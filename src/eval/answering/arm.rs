@@ -43,6 +43,10 @@ impl Extras {
         self.method.is_none() && self.verify.is_none()
     }
 
+    pub fn uses_vti(&self) -> bool {
+        matches!(self.method, Some(Spec::Vti(_)))
+    }
+
     pub fn marks(&self) -> bool {
         self.verify.as_ref().is_some_and(|verify| verify.action == Action::Mark)
     }
@@ -100,6 +104,13 @@ impl ArmSpec {
             steering: None,
             extras: Extras::default(),
         }
+    }
+
+    /// An arm that only checks, and is not shifted.
+    pub fn checking(name: &str, action: Action) -> Self {
+        let verify = Some(verify::Settings::of(action).into());
+        let extras = Extras { verify, ..Extras::default() };
+        Self { name: name.into(), steering: Some(Steering::Off), extras, ..Self::stored() }
     }
 
     pub fn is_off(&self) -> bool {

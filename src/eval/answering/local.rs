@@ -8,10 +8,9 @@ use serde_json::json;
 
 use super::{Answerer, Arm, ArmSpec, Asking, Extras};
 use crate::eval::{Item, Reply, random_twin};
-use crate::methods::Spec;
 use crate::model::Identity;
 use crate::prompt::Message;
-use crate::service::{self, Catalog, Form, Options, Preferences, Said, Service, Steering, Switch};
+use crate::service::{self, Catalog, Options, Preferences, Said, Service, Steering, Switch};
 use crate::steering::{Library, PHOTOS, Shift};
 
 pub struct Local {
@@ -29,7 +28,7 @@ impl Local {
             json!({}),
             |shift| json!({"directions": shift.directions.digest(), "strengths": shift.strengths}),
         );
-        if let Some(Spec::Vti(_)) = extras.method {
+        if extras.uses_vti() {
             steering["vti_directions"] = self.vti_digest.clone().into();
         }
         if extras.verify.is_some() {
@@ -44,7 +43,7 @@ impl Local {
             method: spec.extras.method.clone().map(Switch::On),
             ..Preferences::default()
         };
-        let shift = self.catalog.settle(asked, None, Form::Free)?.shift.filter(Shift::has_effect);
+        let shift = self.catalog.settle(asked, None)?.shift.filter(Shift::has_effect);
         ensure!(
             shift.is_some() || !spec.extras.is_empty(),
             "it does nothing, since it has no directions or its strengths are all zero"
@@ -56,11 +55,16 @@ impl Local {
         let asked = Preferences {
             steering: Some(Steering::exactly(arm.shift.clone())),
             method: arm.extras.method.clone().map(Switch::On),
-            verify: self.asking.verify(arm).map(|verify| Switch::On(verify.into())),
+            verify: self
+                .asking
+                .verify(arm, item.schema.is_some())
+                .map(|verify| Switch::On(verify.into())),
             ..self.asking.preferences(item)
         };
-        let options = self.catalog.settle(asked, None, Form::Free);
-        options.with_context(|| format!("cannot use the arm `{}`", arm.name))
+        let options = self.catalog.settle(asked, None);
+        let options = options.with_context(|| format!("cannot use the arm `{}`", arm.name))?;
+        let grammar = item.schema.as_deref().map(|schema| self.service.grammar_of(schema));
+        Ok(Options { grammar: grammar.transpose()?, ..options })
     }
 }
 
@@ -91,7 +95,7 @@ impl Answerer for Local {
 
     fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>> {
         let of_shift = arm.shift.iter().flat_map(|shift| shift.directions.photos(key));
-        let uses_vti = key == PHOTOS && matches!(arm.extras.method, Some(Spec::Vti(_)));
+        let uses_vti = key == PHOTOS && arm.extras.uses_vti();
         let of_vti = self.catalog.methods.vti_photos().filter(|_| uses_vti);
         Ok(of_shift.chain(of_vti).map(String::from).collect())
     }
@@ -116,7 +120,7 @@ impl Answerer for Local {
             job.check_room()?;
             let mut choices = job.start_alone().gather().await?;
             let Said { text, verification, .. } = choices.remove(0);
-            save(arm, Reply { text, verification })
+            save(arm, Reply::new(text, verification))
         };
         service::wait_for(try_join_all(arms.iter().map(answer))).map(drop)
     }

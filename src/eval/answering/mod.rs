@@ -93,8 +93,10 @@ impl Asking {
         }
     }
 
-    fn verify(&self, arm: &Arm) -> Option<Verify> {
-        arm.extras.verify.clone().or(self.is_model_judged.then(Verify::default))
+    /// `scores_fields` is whether the answer is JSON whose confidences are to be scored too.
+    fn verify(&self, arm: &Arm, scores_fields: bool) -> Option<Verify> {
+        let is_needed = self.is_model_judged || scores_fields;
+        arm.extras.verify.clone().or(is_needed.then(Verify::default))
     }
 
     /// An item's seed is the same for every arm, so that the arms differ by steering alone.
@@ -182,7 +184,7 @@ pub fn collect(
             arm: arm.name.clone(),
             steering: arm.steering(),
             texts,
-            verifications: replies.into_iter().map(|reply| reply.verification).collect(),
+            verifications: replies.into_iter().map(Reply::into_verification).collect(),
             is_marking: arm.extras.marks(),
         })
     };

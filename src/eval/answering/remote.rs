@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use super::{Answerer, Arm, ArmSpec, Asking, Client, Extras, Strategy};
 use crate::eval::{Item, Reply, random_twin};
-use crate::methods::Spec;
 use crate::steering::{Library, PHOTOS};
 
 pub struct Remote {
@@ -55,6 +54,10 @@ impl Remote {
         ]);
         let mut request =
             json!({"model": self.model, "messages": [{"role": "user", "content": content}]});
+        if let Some(schema) = item.schema.as_deref() {
+            let named = json!({"name": "fields", "schema": schema});
+            request["response_format"] = json!({"type": "json_schema", "json_schema": named});
+        }
         if let Some(count) = max_tokens {
             request["max_tokens"] = count.into();
         }
@@ -175,7 +178,7 @@ impl Answerer for Remote {
     }
 
     fn photos_behind(&self, arm: &Arm, key: &str) -> Result<Vec<String>> {
-        let uses_vti = key == PHOTOS && matches!(arm.extras.method, Some(Spec::Vti(_)));
+        let uses_vti = key == PHOTOS && arm.extras.uses_vti();
         let directions = arm.definition["directions"].as_str();
         if directions.is_none() && !uses_vti {
             return Ok(Vec::new());
@@ -209,7 +212,7 @@ impl Answerer for Remote {
                 pti.as_object_mut().and_then(|own| own.shift_remove(&field));
                 request[field] = value;
             }
-            let verify = self.asking.verify(arm);
+            let verify = self.asking.verify(arm, item.schema.is_some() && self.can_steer);
             if let Some(verify) = &verify {
                 request["verify"] = json!(verify);
             }
@@ -226,7 +229,7 @@ impl Answerer for Remote {
                 verify.is_none() || verification.is_some(),
                 "the server does not say that it checked the answer"
             );
-            save(arm, Reply { text, verification })
+            save(arm, Reply::new(text, verification))
         })
     }
 }

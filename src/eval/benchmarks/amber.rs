@@ -291,7 +291,7 @@ impl Benchmark for Amber {
         }
     }
 
-    fn named_objects(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
+    fn marks(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
         match &self.truths[item.truth] {
             Truth::Description { present, tempting } => {
                 self.read_description(answer, present, tempting).nouns

@@ -369,7 +369,7 @@ impl Benchmark for Chair {
         self.present(item).join(", ")
     }
 
-    fn named_objects(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
+    fn marks(&self, item: &Item, answer: &str) -> Vec<(Range<usize>, bool)> {
         self.claims(item, answer).into_iter().map(|claim| (claim.span, !claim.is_real)).collect()
     }
 

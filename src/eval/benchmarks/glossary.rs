@@ -61,3 +61,9 @@ pub const MMHAL: Glossary = &[
     ("Length", "Words and punctuation marks in an answer. Shorter ones invent less for free."),
     ("Not judged", "Questions that the judge failed on, which no arm counts."),
 ];
+
+pub const FIELDS: Glossary = &[(
+    "Right, and each field",
+    "The share of the labelled values that an answer has. Dates and numbers are compared by value, \
+     and words may differ in a tenth of their letters. Higher is better.",
+)];

@@ -23,8 +23,8 @@ pub struct Judged {
 }
 
 impl Judged {
-    /// Also returns each photo's truth: the objects that any arm names, and that the model takes to
-    /// be there.
+    /// Also returns each photo's truth: the objects that any arm names, and that the model does not
+    /// deny.
     pub fn new(items: &[Item], arms: &[Answers]) -> (Self, Vec<BTreeSet<usize>>) {
         let mut judged = Self::default();
         let photos = items.iter().map(|item| item.truth + 1).max().unwrap_or(0);
@@ -35,8 +35,8 @@ impl Judged {
                 let mut mentions = Vec::new();
                 for checked in &verification.objects {
                     let object = judged.object(checked);
-                    mentions.push((object, checked.bytes_in(text)));
-                    if checked.confidence >= EVEN_ODDS {
+                    mentions.push((object, checked.place.bytes_in(text)));
+                    if checked.verdict.confidence.is_none_or(|confidence| confidence >= EVEN_ODDS) {
                         truths[item.truth].insert(object);
                     }
                 }

@@ -3,6 +3,7 @@
 
 mod amber;
 mod chair;
+mod fields;
 mod glossary;
 mod judged;
 mod mentions;
@@ -18,6 +19,7 @@ use serde::Deserialize;
 use super::Item;
 pub use amber::Amber;
 pub use chair::{Caption, Chair, Claim, Truth};
+pub use fields::Fields;
 pub use mentions::Reader;
 pub use mme::Mme;
 pub use mmhal::{Judge, Mmhal};
@@ -41,8 +43,8 @@ pub trait Benchmark {
     /// What a right answer would hold.
     fn truth(&self, item: &Item) -> String;
 
-    /// The objects that an answer names, each with whether it is invented.
-    fn named_objects(&self, _: &Item, _answer: &str) -> Vec<(Range<usize>, bool)> {
+    /// The objects or the values that an answer gives, in order, each with whether it is wrong.
+    fn marks(&self, _: &Item, _answer: &str) -> Vec<(Range<usize>, bool)> {
         Vec::new()
     }
 

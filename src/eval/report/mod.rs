@@ -11,18 +11,19 @@ use serde_json::{Map, Value, json};
 
 use super::benchmarks::Benchmark;
 use super::comparison::Row;
-use super::{Answers, Comparison, Item, Marks};
+use super::{Answers, Comparison, FieldMarks, Item, Marks};
 use crate::storage::files;
 
 const FIGURES: &str = "report.json";
 const PAGE: &str = "report.html";
 
 /// With more scores than this, a table has a column for each arm instead.
-const MOST_COLUMNS: usize = 11;
+const MOST_COLUMNS: usize = 12;
 
 pub struct Report<'a> {
     pub comparison: Comparison,
     pub marks: Vec<Marks>,
+    field_marks: Vec<FieldMarks>,
     benchmark: &'a dyn Benchmark,
     items: &'a [Item],
     arms: &'a [Answers],
@@ -42,6 +43,10 @@ impl<'a> Report<'a> {
         let marks = |arm| Marks::new(benchmark.as_chair()?, items, arm);
         Self {
             marks: arms.iter().filter_map(marks).collect(),
+            field_marks: arms
+                .iter()
+                .filter_map(|arm| FieldMarks::new(benchmark, items, arm))
+                .collect(),
             comparison: Comparison::new(benchmark, items, arms, Comparison::DRAWS),
             benchmark,
             items,
@@ -70,6 +75,7 @@ impl<'a> Report<'a> {
             "benchmark": self.benchmark.name(),
             "verdicts": verdicts,
             "marks": self.marks,
+            "field_marks": self.field_marks,
             "photos": photos,
             "questions": self.items.len(),
             "settings": self.settings,
@@ -113,6 +119,12 @@ impl<'a> Report<'a> {
         files::write(&page, self.page()?.as_bytes())?;
         tracing::info!("wrote {}, and report.json beside it", page.display());
         Ok(())
+    }
+
+    /// How well each arm's confidences do.
+    fn summaries(&self) -> impl Iterator<Item = String> {
+        let of_fields = self.field_marks.iter().map(ToString::to_string);
+        self.marks.iter().map(ToString::to_string).chain(of_fields)
     }
 
     /// A line for each arm that steers or checks.
@@ -165,7 +177,7 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Comparison { verdicts, photos, .. } = &self.comparison;
         verdicts.iter().try_for_each(|verdict| writeln!(f, "{verdict}\n"))?;
-        self.marks.iter().try_for_each(|marks| writeln!(f, "{marks}\n"))?;
+        self.summaries().try_for_each(|marks| writeln!(f, "{marks}\n"))?;
         if self.arms.len() == 1 {
             writeln!(
                 f,

@@ -9,7 +9,7 @@ use base64::prelude::*;
 use image::{DynamicImage, ImageFormat};
 use serde_json::{Value, json};
 
-use super::plot::plot;
+use super::plot::{kept_plot, plot};
 use super::{Report, figure};
 use crate::eval::benchmarks::Chair;
 use crate::eval::by_photo;
@@ -35,7 +35,8 @@ impl Report<'_> {
         );
         let context = json!({
             "report": self.json(),
-            "marks": Value::from_iter(self.marks.iter().map(ToString::to_string)),
+            "marks": Value::from_iter(self.summaries()),
+            "kept_plot": kept_plot(&self.field_marks),
             "is_model_judged": self.benchmark.as_chair().is_some_and(Chair::is_model_judged),
             "table": table,
             "glossary": self.benchmark.glossary(),
@@ -56,7 +57,7 @@ impl Report<'_> {
             let item = &self.items[index];
             let answers = self.arms.iter().map(|arm| {
                 let text = &arm.texts[index];
-                json!({"arm": arm.arm, "pieces": pieces(text, self.benchmark.named_objects(item, text))})
+                json!({"arm": arm.arm, "pieces": pieces(text, self.benchmark.marks(item, text))})
             });
             json!({"text": item.question, "truth": self.benchmark.truth(item), "answers": Value::from_iter(answers)})
         };
@@ -70,7 +71,7 @@ impl Report<'_> {
     }
 }
 
-/// Splits the text at its mentions of objects. A mention comes with whether it is invented, and
+/// Splits the text at its objects or values. Each comes with whether it is wrong, and
 /// other text with `None`.
 fn pieces(text: &str, marks: Vec<(Range<usize>, bool)>) -> Vec<(&str, Option<bool>)> {
     let mut pieces = Vec::new();

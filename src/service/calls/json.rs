@@ -1,8 +1,8 @@
 //! Reads calls that are spelt in JSON.
 
 use super::{CallPart, LetterReader};
-use crate::engine::Quoting;
 use crate::prompt::CallStyle;
+use crate::values::Quoting;
 
 #[derive(Default)]
 pub struct Reader {

@@ -5,14 +5,10 @@ mod xml;
 
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 
 use super::answer::Updates;
-use super::checker::Checker;
-use super::{Failure, Update};
-use crate::engine::{Signatures, Ticket};
-use crate::verify::Checked;
+use crate::grammar::Signatures;
 
 /// A call, or a stretch of one.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,52 +29,23 @@ impl CallPart {
     }
 }
 
-pub struct CallReader {
+pub fn read_calls(
     updates: Updates,
-    /// One for each choice.
-    parsers: Vec<Parser>,
-    checker: Option<Arc<Checker>>,
-    ticket: Ticket,
-}
-
-impl CallReader {
-    pub fn start(
-        updates: Updates,
-        choices: usize,
-        signatures: Option<Arc<Signatures>>,
-        checker: Option<Arc<Checker>>,
-        ticket: Ticket,
-    ) -> Updates {
-        let parsers = (0..choices).map(|_| Parser::new(signatures.clone())).collect();
-        let reader = Self { updates, parsers, checker, ticket };
-        let next = async |mut reader: Self| {
-            let Some(mut update) = reader.updates.try_next().await? else { return Ok(None) };
-            reader.read(&mut update).await?;
-            Ok(Some((update, reader)))
-        };
-        stream::try_unfold(reader, next).boxed()
-    }
-
-    async fn read(&mut self, Update { choice, said, .. }: &mut Update) -> Result<(), Failure> {
-        let parser = &mut self.parsers[*choice];
-        said.calls = parser.push(&std::mem::take(&mut said.call_text));
-        let Some(checker) = self.checker.as_ref().filter(|_| said.finish.is_some()) else {
-            return Ok(());
-        };
-        let checks =
-            parser.calls.iter().map(|call| checker.check(&call.arguments, 0, &self.ticket));
-        for (index, judged) in try_join_all(Vec::from_iter(checks)).await?.into_iter().enumerate() {
-            let objects =
-                judged.into_iter().map(|own| Checked { tool_call: Some(index), ..own.checked });
-            said.verification.get_or_insert_default().objects.extend(objects);
-        }
-        Ok(())
-    }
+    choices: usize,
+    signatures: Option<Arc<Signatures>>,
+) -> Updates {
+    let mut parsers = Vec::from_iter((0..choices).map(|_| Parser::new(signatures.clone())));
+    let read = updates.map_ok(move |mut update| {
+        let call_text = std::mem::take(&mut update.said.call_text);
+        update.said.calls = parsers[update.choice].push(&call_text);
+        update
+    });
+    read.boxed()
 }
 
 /// Reads one choice's calls.
 struct Parser {
-    calls: Vec<CallPart>,
+    calls_begun: usize,
     notation: Box<dyn LetterReader>,
 }
 
@@ -93,15 +60,15 @@ impl Parser {
             Some(signatures) => Box::new(xml::Reader::new(signatures)),
             None => Box::new(json::Reader::default()),
         };
-        Self { calls: Vec::new(), notation }
+        Self { calls_begun: 0, notation }
     }
 
     /// Returns what the text adds.
     fn push(&mut self, text: &str) -> Vec<CallPart> {
         let mut added = Vec::new();
         for letter in text.chars() {
-            if let Some(part) = self.notation.read(letter, self.calls.len()) {
-                part.clone().add_to(&mut self.calls);
+            if let Some(part) = self.notation.read(letter, self.calls_begun) {
+                self.calls_begun = part.index + 1;
                 part.add_to(&mut added);
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::{CallPart, LetterReader};
-use crate::engine::Signatures;
+use crate::grammar::Signatures;
 
 pub struct Reader {
     signatures: Arc<Signatures>,

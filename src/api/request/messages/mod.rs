@@ -10,6 +10,7 @@ use crate::api::body;
 use crate::api::error::ApiError;
 use crate::api::images::Image;
 use crate::prompt::{Content, Detail, ImageFile, Message, Picture, Role};
+pub use wire::read_answer;
 
 /// A conversation whose pictures may have yet to be fetched.
 #[derive(Default)]

@@ -9,6 +9,8 @@ use crate::api::images::Image;
 use crate::api::request::unsupported::OLD_FUNCTIONS;
 use crate::api::{Settings, body};
 use crate::prompt::{Call, Content, Detail, Role};
+use crate::service::{CallPart, Said};
+use crate::values::spelling;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message")]
@@ -70,6 +72,28 @@ struct WirePart {
 struct ImageUrl {
     url: String,
     detail: Option<Detail>,
+}
+
+/// Reads an assistant's message that is to be checked. Its text and arguments stay just as they are.
+pub fn read_answer(message: Value, path: &str) -> Result<Said, ApiError> {
+    let WireMessage { content, tool_calls, .. } = parse(message, path)?;
+    let mut read = Messages::default();
+    let path = format!("{path}.content");
+    read.add_turn(Role::Assistant, content, None, &path)?;
+    let text = |part| match part {
+        Part::Ready(Content::Text(text)) => Ok(text),
+        _ => Err(ApiError::against_rule(&path, "the message that is checked must have no image")),
+    };
+    let call = |(index, ChatCall { function, .. })| CallPart {
+        index,
+        name: Some(function.name),
+        arguments: spelling(&function.arguments),
+    };
+    Ok(Said {
+        text: read.turns.remove(0).parts.into_iter().map(text).collect::<Result<_, _>>()?,
+        calls: tool_calls.into_iter().flatten().enumerate().map(call).collect(),
+        ..Said::default()
+    })
 }
 
 impl Messages {

@@ -8,11 +8,13 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use futures_util::stream::{self, select_all};
 
-use super::answer::{Running, Updates};
-use super::checker::{Checker, Judged};
-use super::{Failure, Said, Service, Update};
+use super::checker::{Checker, Judged, Passage, report};
 use crate::engine::{AnswerId, Request, Token};
-use crate::verify::{Verification, ends_sentence};
+use crate::prompt::Vocabulary;
+use crate::service::answer::{Running, Updates};
+use crate::service::{Failure, Said, Service, Update};
+use crate::verify::claims::Kind;
+use crate::verify::{Name, Verification, ends_sentence};
 
 /// The most retries in one choice. After these, an unsupported sentence is only left out.
 const MOST_RETRIES: usize = 8;
@@ -34,6 +36,7 @@ pub struct Rewriter {
     ruled_out_for_now: BTreeSet<u32>,
     retries: usize,
     code_points_sent: usize,
+    claims_sent: usize,
     /// The names already reported in `removed`, so that each is reported once.
     reported: BTreeSet<String>,
     /// Only the first request's count, since later ones find its work in the cache.
@@ -65,6 +68,7 @@ impl Rewriter {
                 ruled_out_for_now: BTreeSet::new(),
                 retries: 0,
                 code_points_sent: 0,
+                claims_sent: 0,
                 reported: BTreeSet::new(),
                 cached_tokens: None,
                 began: None,
@@ -88,9 +92,7 @@ impl Rewriter {
             let token = self.read_token().await?;
             if token.thought.is_some() {
                 let said = self.keep(vec![token]);
-                // Every checked answer has a verification, even one that ends here.
-                let verification = said.finish.map(|_| Verification::default());
-                return Ok(self.update(Said { verification, ..said }));
+                return Ok(self.update(said));
             }
             self.opening.push(token);
         }
@@ -103,36 +105,40 @@ impl Rewriter {
         let mut removed = Vec::new();
         loop {
             let sentence = self.read_sentence().await?;
-            let text: String = sentence.iter().map(|token| &*token.text).collect();
+            let passage = Passage {
+                text: sentence.iter().map(|token| &*token.text).collect(),
+                start: self.code_points_sent,
+                call: None,
+                earlier_claims: self.claims_sent,
+            };
             // The engine writes on meanwhile, since most sentences pass.
-            let judged =
-                self.checker.check(&text, self.code_points_sent, &self.rest.ticket).await?;
-            let doubted = Vec::from_iter(judged.iter().filter(|own| !own.checked.supported));
+            let judged = self.checker.judge(&passage, self.checker.find(&passage)).await?;
+            let doubted = Vec::from_iter(judged.iter().filter_map(doubted_object));
             if doubted.is_empty() {
-                let objects = judged.into_iter().map(|own| own.checked).collect();
+                self.claims_sent += judged.len();
                 let said = self.keep(sentence);
                 if said.finish.is_none() && !self.ruled_out_for_now.is_empty() {
                     self.ruled_out_for_now.clear();
                     self.restart(Vec::new());
                 }
-                return Ok((said, Verification { objects, removed }));
+                return Ok((said, Verification { removed, ..report(&passage, judged) }));
             }
-            for name in doubted.iter().map(|own| &own.mention.name.singular) {
+            for name in doubted.iter().map(|(name, _)| &name.singular) {
                 if self.reported.insert(name.clone()) {
                     removed.push(name.clone());
                 }
             }
             if self.retries < MOST_RETRIES {
-                doubted.into_iter().for_each(|own| self.rule_out(own, &sentence));
+                doubted.into_iter().for_each(|(name, start)| self.rule_out(name, start, &sentence));
                 self.retries += 1;
                 self.retry(sentence);
                 continue;
             }
-            self.checker.work().discarded_tokens += sentence.len();
+            self.checker.asker.work().discarded_tokens += sentence.len();
             if let Some(finish) = sentence.last().and_then(|token| token.finish) {
                 let call_text = sentence.into_iter().map(|token| token.call_text).collect();
                 let said = Said { call_text, finish: Some(finish), ..Said::default() };
-                return Ok((said, Verification { objects: Vec::new(), removed }));
+                return Ok((said, Verification { removed, ..Verification::default() }));
             }
         }
     }
@@ -164,23 +170,24 @@ impl Rewriter {
     }
 
     fn keep(&mut self, sentence: Vec<Token>) -> Said {
-        advance(&mut self.rest, &sentence);
+        advance(&mut self.rest, &sentence, &self.service.prompter.vocabulary);
         let mut said = Said::default();
         sentence.into_iter().for_each(|token| said.add(token.into()));
         self.code_points_sent += said.text.chars().count();
         said
     }
 
-    fn rule_out(&mut self, Judged { mention, .. }: &Judged, sentence: &[Token]) {
+    /// `start` is where the sentence has the name, in bytes.
+    fn rule_out(&mut self, name: &Name, start: usize, sentence: &[Token]) {
         let vocabulary = &self.service.prompter.vocabulary;
         let spell = |form: String| vocabulary.encode_text(&format!(" {form}")).ok();
-        let spellings = mention.name.forms().into_iter().filter_map(spell);
+        let spellings = name.forms().into_iter().filter_map(spell);
         self.ruled_out.extend(spellings.filter(|tokens| tokens.len() == 1).flatten());
 
         let mut length = 0;
         let first = sentence.iter().map(|token| token.id).find(|&token| {
             length += vocabulary.bytes(token).len();
-            length > mention.span.start
+            length > start
         });
         self.ruled_out_for_now.extend(first.filter(|token| !self.ruled_out.contains(token)));
     }
@@ -192,21 +199,21 @@ impl Rewriter {
         let first_ruled_out = sentence.iter().position(|token| ruled_out.contains(&token.id));
         let allowed = &sentence[..first_ruled_out.unwrap_or(0)];
         let length = allowed.iter().rposition(|token| token.is_settled).map_or(0, |last| last + 1);
-        self.checker.work().discarded_tokens += sentence.len() - length;
+        self.checker.asker.work().discarded_tokens += sentence.len() - length;
         sentence.truncate(length);
         self.restart(sentence);
     }
 
     /// Gives up all that was generated after the kept text, and goes on from `opening`.
     fn restart(&mut self, opening: Vec<Token>) {
-        self.checker.work().discarded_tokens += self.opening.len() + self.running.unread();
+        self.checker.asker.work().discarded_tokens += self.opening.len() + self.running.unread();
         self.opening = opening;
         self.earlier_preemptions = self.preemptions;
         // With the same seed, the new request would repeat the random draws of the kept text.
         self.rest.sampling.seed = self.rest.sampling.seed.wrapping_add(1 << 56);
 
-        let mut request = Request { is_follow_up: true, ..self.rest.clone() };
-        advance(&mut request, &self.opening);
+        let mut request = Request { goes_first: true, ..self.rest.clone() };
+        advance(&mut request, &self.opening, &self.service.prompter.vocabulary);
         request.sampling.rule_out(&self.ruled_out | &self.ruled_out_for_now);
         self.running = Running::new(&self.service, request);
     }
@@ -223,9 +230,25 @@ impl Rewriter {
     }
 }
 
+/// Only objects are rewritten. A colour or a quotation could not be ruled out for the rest of the
+/// answer.
+fn doubted_object(Judged { claim, judgement }: &Judged) -> Option<(&Name, usize)> {
+    match &claim.kind {
+        Kind::Object(name) if judgement.verdict.is_doubted() => Some((name, claim.span.start)),
+        _ => None,
+    }
+}
+
 /// Makes `request` ask for what follows these tokens.
-fn advance(Request { answer_start, stopping, .. }: &mut Request, tokens: &[Token]) {
+fn advance(request: &mut Request, tokens: &[Token], vocabulary: &Vocabulary) {
+    let Request { answer_start, stopping, guide, .. } = request;
     answer_start.extend(tokens.iter().map(|token| token.id));
     stopping.max_tokens -= tokens.len();
     stopping.min_tokens = stopping.min_tokens.saturating_sub(tokens.len());
+    // Calls come last, so nothing goes on from a sentence that has them, or that ends the answer.
+    if let Some(guide) = guide.as_mut().filter(|_| tokens.iter().all(|own| own.finish.is_none())) {
+        for token in tokens {
+            guide.advance(token.id, vocabulary.bytes(token.id)).expect("the text is free");
+        }
+    }
 }

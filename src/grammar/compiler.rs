@@ -1,5 +1,6 @@
 //! Compiles what an answer has to be into a [`Matcher`].
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,11 +11,12 @@ use llguidance::{JsonCompileOptions, ParserFactory};
 use serde_json::{Value, json};
 
 use super::digits::Digits;
-use super::matcher::Matcher;
+use super::matcher::{JsonText, Matcher};
 use super::openings::Openings;
 use super::optional;
 use super::schema::{self, Keywords, Obstacles};
 use super::spelling::Speller;
+use super::typed::{Typed, has_free_list};
 use super::xml::{self, Signatures};
 use crate::prompt::{CallStyle, Notation, Tool, Vocabulary};
 
@@ -34,6 +36,23 @@ pub struct Grammars {
     index: OnceLock<Result<Index>>,
 }
 
+/// How the model may write a date, a time or a number.
+#[derive(Clone, Copy)]
+pub enum Values {
+    AsInSchema,
+    /// For an answer about a picture. What is written must then be restated, by its [`Typed`].
+    AsPrinted,
+}
+
+impl Values {
+    fn allow_in(self, schema: &mut Keywords) -> Typed {
+        match self {
+            Self::AsInSchema => Typed::default(),
+            Self::AsPrinted => Typed::loosen(schema),
+        }
+    }
+}
+
 struct Index {
     factory: ParserFactory,
     digits: Digits,
@@ -45,10 +64,14 @@ impl Grammars {
         Self { vocabulary, index: OnceLock::new() }
     }
 
-    pub fn json(&self, schema: Keywords) -> Result<Matcher> {
+    pub fn json(&self, mut schema: Keywords, values: Values) -> Result<Matcher> {
+        let json =
+            JsonText { has_free_list: has_free_list(&schema), typed: values.allow_in(&mut schema) };
         let (grammar, obstacles) = json_grammar(schema)?;
         let matcher = self.matcher(TopLevelGrammar::from_grammar(grammar), Some(Notation::Json));
-        matcher.map_err(|error| explain(error, obstacles))
+        let mut matcher = matcher.map_err(|error| explain(error, obstacles))?;
+        matcher.json = Some(json.into());
+        Ok(matcher)
     }
 
     /// The whole answer must match.
@@ -61,13 +84,21 @@ impl Grammars {
     }
 
     /// A grammar for one call or more, up to `most`. Each may be of any of the tools.
-    pub fn calls(&self, tools: &[Tool], style: CallStyle, most: usize) -> Result<Matcher> {
+    pub fn calls(
+        &self,
+        tools: &[Tool],
+        style: CallStyle,
+        most: usize,
+        values: Values,
+    ) -> Result<Matcher> {
         let fault = |tool: &Tool| format!("the schema of `{}` cannot be enforced", tool.name);
         let mut signatures = Signatures::default();
+        let mut arguments = HashMap::new();
         let mut rules = Vec::new();
         let mut grammars = Vec::new();
         for (index, tool) in tools.iter().enumerate() {
-            let schema = arguments_schema(tool).with_context(|| fault(tool))?;
+            let mut schema = arguments_schema(tool).with_context(|| fault(tool))?;
+            arguments.insert(tool.name.clone(), values.allow_in(&mut schema));
             let mut inner = Vec::new();
             let mut refer = |schema| {
                 let name = format!("tool{index}_{}", inner.len());
@@ -90,11 +121,12 @@ impl Grammars {
             // The error does not say which tool is at fault, so each is tried alone.
             let started = Instant::now();
             for tool in tools.iter().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
-                self.json(arguments_schema(tool)?).with_context(|| fault(tool))?;
+                self.json(arguments_schema(tool)?, values).with_context(|| fault(tool))?;
             }
             Err(anyhow!("they are too complex to enforce together"))
         })?;
         matcher.signatures = (style.notation() == Notation::Xml).then(|| Arc::new(signatures));
+        matcher.arguments = arguments.into();
         Ok(matcher)
     }
 

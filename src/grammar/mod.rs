@@ -5,9 +5,11 @@ mod digits;
 mod matcher;
 mod openings;
 mod optional;
+mod outline;
 mod schema;
 mod spelling;
 mod strings;
+mod typed;
 mod unions;
 mod xml;
 
@@ -15,9 +17,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-pub use compiler::Grammars;
-pub use digits::Quoting;
-pub use matcher::Matcher;
+pub use compiler::{Grammars, Values};
+pub use matcher::{JsonText, Matcher};
+pub use outline::{Outline, Thought};
+pub use typed::Typed;
 pub use xml::Signatures;
 
 /// What an answer may go on with. An answer is text, or calls, or text and then calls.
@@ -58,6 +61,20 @@ impl Grammar {
         self.matchers().find_map(|own| own.signatures.clone())
     }
 
+    /// `None` unless its text is JSON.
+    pub fn json(&self) -> Option<&JsonText> {
+        self.matcher.as_ref()?.json.as_deref()
+    }
+
+    pub fn typed_arguments(&self, tool: &str) -> Option<&Typed> {
+        self.matchers().find_map(|matcher| matcher.arguments.get(tool))
+    }
+
+    /// Whether the text could have been the whole answer.
+    pub fn accepts(&self, text: &str) -> bool {
+        self.matcher.as_ref().is_none_or(|matcher| matcher.accepts(text).unwrap_or(false))
+    }
+
     fn matchers(&self) -> impl Iterator<Item = &Matcher> {
         self.matcher.iter().chain(self.offer.iter().map(|(_, calls)| calls))
     }
@@ -68,12 +85,11 @@ impl Grammar {
     }
 
     /// Whether this token, if it came next, would be part of the calls.
-    pub fn is_of_calls(&self, token: u32) -> bool {
+    fn is_of_calls(&self, token: u32) -> bool {
         self.is_calling || self.offer.as_ref().is_some_and(|&(opener, _)| opener == token)
     }
 
-    /// Fails if finding the next tokens takes too much work, which would hold up the whole batch.
-    pub fn advance(&mut self, token: u32, spelling: &[u8]) -> Result<()> {
+    fn advance(&mut self, token: u32, spelling: &[u8]) -> Result<()> {
         if let Some((_, calls)) = self.offer.take_if(|(opener, _)| *opener == token) {
             *self = Self::of_calls(calls);
         }

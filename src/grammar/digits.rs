@@ -6,9 +6,14 @@ use std::sync::Arc;
 use llguidance::toktrie::SimpleVob;
 
 use crate::prompt::Vocabulary;
+use crate::values::Quoting;
 
 /// Enough for a 64-bit integer, and for all that a 64-bit float holds.
 const MOST_IN_A_ROW: usize = 19;
+
+/// In a string, one digit comes no more often than this in a row. A model that is asked for a field
+/// that is not there tends to write zeros.
+const MOST_ALIKE: usize = 32;
 
 /// With a third digit, a number could be too large for a float.
 const MOST_IN_AN_EXPONENT: usize = 2;
@@ -18,6 +23,8 @@ const MOST_IN_AN_EXPONENT: usize = 2;
 pub struct Digits {
     beginnings: Arc<Beginnings>,
     in_a_row: usize,
+    /// The last byte, and how often it has come in a row.
+    repeated: (u8, usize),
     is_in_exponent: bool,
     quoting: Quoting,
 }
@@ -29,27 +36,6 @@ struct Beginnings {
     /// No number has an `x`, so where one is allowed, the digits are in the free text of an XML
     /// call and need no limit.
     x: SimpleVob,
-}
-
-/// Whether a JSON text, read so far, ends within a string.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Quoting {
-    #[default]
-    Outside,
-    Inside,
-    AfterBackslash,
-}
-
-impl Quoting {
-    pub fn after(self, byte: u8) -> Self {
-        match (self, byte) {
-            // A line end cannot be in a JSON string, so it cancels a stray quote in XML's text.
-            (Self::Inside, b'"') | (_, b'\n') => Self::Outside,
-            (Self::Inside, b'\\') => Self::AfterBackslash,
-            (Self::Outside, b'"') | (Self::AfterBackslash, _) => Self::Inside,
-            _ => self,
-        }
-    }
 }
 
 impl Digits {
@@ -67,6 +53,7 @@ impl Digits {
         Self {
             beginnings: Arc::new(Beginnings { digit, zero, x }),
             in_a_row: 0,
+            repeated: (0, 0),
             is_in_exponent: false,
             quoting: Quoting::Outside,
         }
@@ -79,6 +66,7 @@ impl Digits {
                 self.is_in_exponent = self.in_a_row > 0 && b"eE".contains(&byte);
             }
             self.in_a_row = if is_digit { self.in_a_row + 1 } else { 0 };
+            self.repeated = (byte, 1 + if self.repeated.0 == byte { self.repeated.1 } else { 0 });
             self.quoting = self.quoting.after(byte);
         }
     }
@@ -92,7 +80,9 @@ impl Digits {
     pub fn restrict(&self, allowed: &mut SimpleVob) {
         let most = if self.is_in_exponent { MOST_IN_AN_EXPONENT } else { MOST_IN_A_ROW };
         let Beginnings { digit, zero, x } = &*self.beginnings;
-        if self.in_a_row < most || !allowed.and_is_zero(x) {
+        let (last, times) = self.repeated;
+        let is_stuck = !self.is_outside_string() && last.is_ascii_digit() && times >= MOST_ALIKE;
+        if !is_stuck && (self.in_a_row < most || !allowed.and_is_zero(x)) {
             return;
         }
         for unwanted in [digit, zero] {
