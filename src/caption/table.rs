@@ -147,22 +147,26 @@ impl Table {
         let count = self.len();
         match &mut self.lines {
             Lines::Csv(Csv { header, rows, .. }) => {
-                let of_fields = row.field_cells();
-                for (title, _) in &of_fields {
-                    header.extend((!header.contains(title)).then(|| title.clone()));
-                }
+                let mut places = HashMap::<_, _>::from_iter(header.iter().cloned().zip(0..));
                 rows.resize(count.max(line + 1), Vec::new());
                 let cells = &mut rows[line];
-                cells.resize(cells.len().max(header.len()), String::new());
                 // An optional field that an earlier answer had must not outlive it.
-                for (at, title) in header.iter().enumerate().filter(|_| row.values.is_some()) {
-                    if title.ends_with(CONFIDENCE)
-                        || header.contains(&format!("{title}{CONFIDENCE}"))
-                    {
-                        let given = of_fields.iter().find(|(field, _)| field == title);
-                        cells[at] = given.map(|(_, cell)| cell.clone()).unwrap_or_default();
+                for (title, &at) in places.iter().filter(|_| row.values.is_some()) {
+                    if let Some(&confidence) = places.get(&format!("{title}{CONFIDENCE}")) {
+                        [at, confidence]
+                            .into_iter()
+                            .for_each(|at| _ = cells.get_mut(at).map(String::clear));
                     }
                 }
+                for (title, cell) in row.field_cells() {
+                    let at = *places.entry(title).or_insert_with_key(|title| {
+                        header.push(title.clone());
+                        header.len() - 1
+                    });
+                    cells.resize(cells.len().max(at + 1), String::new());
+                    cells[at] = cell;
+                }
+                cells.resize(cells.len().max(header.len()), String::new());
                 for (name, cell) in COLUMNS.into_iter().zip(row.cells()) {
                     if let Some(at) = column(header, name) {
                         cells[at] = cell;

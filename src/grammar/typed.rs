@@ -84,7 +84,9 @@ impl<'a> Survey<'a> {
             .iter()
             .any(|rule| part[rule].as_object().is_some_and(|rule| !rule.is_empty()));
         for (name, property) in part["properties"].as_object().into_iter().flatten() {
-            let items = std::iter::successors(Some(property), |list| list.get("items"));
+            let items = std::iter::successors(Some(property), |list| {
+                list.get("items").filter(|_| is_plain_list(list))
+            });
             let own = items.last().and_then(|item| type_of(item, self.schema, 0));
             let known = self.types.entry(name).or_insert(own.clone());
             known.take_if(|known| own.as_ref() != Some(known));
@@ -107,6 +109,16 @@ impl<'a> Survey<'a> {
         }
         if has_dictionary || types.len() > MOST_TYPED { HashMap::new() } else { types }
     }
+}
+
+fn has_only(part: &Value, known: &[&str]) -> bool {
+    let is_known = |keyword: &String| is_annotation(keyword) || known.contains(&keyword.as_str());
+    part.as_object().is_some_and(|keywords| keywords.keys().all(is_known))
+}
+
+/// Whether all that the part admits is a list, with one rule for every item.
+fn is_plain_list(part: &Value) -> bool {
+    part["type"] == "array" && has_only(part, &["type", "items", "minItems", "maxItems"])
 }
 
 fn loosen_within(keyword: &str, part: &mut Value, types: &HashMap<&str, Type>) {
@@ -147,9 +159,7 @@ impl Type {
 /// `None` unless every printed value, once restated, is sure to fit the part.
 fn type_of(part: &Value, schema: &Value, depth: usize) -> Option<Type> {
     let keywords = part.as_object().filter(|_| depth <= DEEPEST)?;
-    let has_only = |known: &[&str]| {
-        keywords.keys().all(|keyword| is_annotation(keyword) || known.contains(&keyword.as_str()))
-    };
+    let has_only = |known: &[&str]| has_only(part, known);
     if keywords.contains_key("$ref") && has_only(&["$ref"]) {
         return type_of(resolved(part, schema), schema, depth + 1);
     }
@@ -157,7 +167,7 @@ fn type_of(part: &Value, schema: &Value, depth: usize) -> Option<Type> {
         // Pydantic's decimal is a number, or a string with a pattern.
         let is_beside = |branch: &Value| {
             branch["type"] == "null"
-                || !branch["pattern"].is_null() && branches[0]["type"] == "number"
+                || !branch["pattern"].is_null() && branches[0] == json!({"type": "number"})
         };
         let [branch] = Vec::from_iter(branches.iter().filter(|own| !is_beside(own)))[..] else {
             return None;
@@ -224,7 +234,8 @@ mod tests {
             "recent": {"type": "string", "format": "date", "pattern": "^202"},
             "either": {"anyOf": [number, {"type": "string"}]},
             "shared": number,
-            "copy": {"items": {"$ref": "#/properties/shared"}, "prefixItems": []},
+            "copy": {"$ref": "#/properties/shared"},
+            "mixed": {"type": "array", "prefixItems": [{"type": "string"}], "items": number},
         }});
         let mut keywords = schema.as_object().unwrap().clone();
         let mut names = Vec::from_iter(Typed::loosen(&mut keywords).0.into_keys().flatten());

@@ -32,6 +32,9 @@ static PATTERNS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
         .map(|pattern| Regex::new(&format!("^({pattern})$")).expect("it is tested"))
 });
 
+static TELLING: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\d+(\.\d+)*|[\w&&[^\d_]]+").expect("it is fixed"));
+
 impl Kind {
     /// Matches only what [`Kind::restate`] can bring into the schema's form.
     pub fn pattern(self) -> &'static Regex {
@@ -77,6 +80,12 @@ pub fn is_ambiguous_date(printed: &str) -> bool {
         && dates::read(split_date_time(printed).0).could_be_swapped
 }
 
+/// The same for a date in the schema's form, however it was printed.
+pub fn may_be_swapped(restated: &str) -> bool {
+    let parts = restated.get(..10).map(|date| Vec::from_iter(date.rsplit('-')).join("/"));
+    parts.is_some_and(|day_first| is_ambiguous_date(&day_first))
+}
+
 /// A string's own text, or the JSON of any other value.
 pub fn spelling(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
@@ -87,8 +96,9 @@ pub fn spelling(value: &Value) -> String {
 enum Meaning {
     /// A date, a time or both, as RFC 3339 writes them.
     Moment(String),
-    Number(f64),
-    /// Letters and digits, in lower case.
+    /// With the letters of any currency.
+    Number(f64, String),
+    /// Letters and digits in lower case, and any point between digits.
     Text(String),
 }
 
@@ -101,8 +111,10 @@ impl Meaning {
             return Self::Moment(moment.replace('"', ""));
         }
         match Kind::Number.restate(text).and_then(|number| number.parse().ok()) {
-            Some(number) => Self::Number(number),
-            None => Self::Text(text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")),
+            Some(number) => Self::Number(number, text.replace(|c: char| !c.is_alphabetic(), "")),
+            None => Self::Text(
+                TELLING.find_iter(&text.to_lowercase()).map(|part| part.as_str()).collect(),
+            ),
         }
     }
 }
@@ -113,6 +125,9 @@ pub fn are_same(one: &str, other: &str) -> bool {
         (Meaning::Moment(one), Meaning::Moment(other)) => {
             one.starts_with(&other) || other.starts_with(&one)
         }
+        (Meaning::Number(one, unit), Meaning::Number(other, other_unit)) => {
+            one == other && (unit == other_unit || unit.is_empty() || other_unit.is_empty())
+        }
         (one, other) => one == other,
     }
 }
@@ -122,7 +137,7 @@ pub fn are_alike(one: &str, other: &str) -> bool {
     let (Meaning::Text(one), Meaning::Text(other)) = (Meaning::of(one), Meaning::of(other)) else {
         return are_same(one, other);
     };
-    let digits = |text: &str| text.replace(|c: char| !c.is_numeric(), "");
+    let digits = |text: &str| text.replace(char::is_alphabetic, "");
     digits(&one) == digits(&other) && strsim::normalized_levenshtein(&one, &other) >= 1.0 - SLIPS
 }
 
@@ -169,6 +184,8 @@ mod tests {
             (Number, "-£.99", "-0.99"),
             (Number, "007", "7"),
             (Integer, "12,000", "12000"),
+            (Number, "1,234 567", "1234567"),
+            (Integer, "INV-123", "unread"),
             (Integer, "3.00", "3"),
             (Date, "29/02/2019", "unread"),
             (Date, "31/04/2019", "unread"),
@@ -192,6 +209,8 @@ mod tests {
             ("20:13:00Z", "8:13 PM", true, true),
             ("2018-12-25T20:13:00Z", "25/12/18 20:14", false, false),
             ("9", "RM 9.00", true, true),
+            ("ABC 123", "XYZ 123", false, false),
+            ("1.5 kg", "15 kg", false, false),
             ("9.00", "900", false, false),
             ("Mr. D.I.Y.", "MR DIY", true, true),
             ("Gardenia Bakeries", "Gardenia Bakerles", false, true),

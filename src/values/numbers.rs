@@ -1,6 +1,9 @@
 //! Numbers as they are printed, with a currency or a percent sign, and with groups of digits.
 
-const CURRENCY: &str = r"([A-Z]{0,2}[$]|[€£¥₹₩₽₺₫₱₪฿]|[A-Z]{3}|RM|R|Rp|Rs|Rs\.|kr|zł|Kč)";
+const SIGN: &str = r"([A-Z]{0,2}[$]|[€£¥₹₩₽₺₫₱₪฿]|RM|Rp|Rs|Rs\.|kr|zł|Kč)";
+
+/// No minus may follow one of these, or INV-123 would be a debt.
+const CODE: &str = "[A-Z]{3}|R";
 
 /// At most 15 digits come before the fraction, so every number is a safe integer in JavaScript.
 /// The marks may be mixed, since a model misreads them, and must not be forced to fill a group.
@@ -13,7 +16,8 @@ const DIGITS: [&str; 4] = [
 ];
 
 pub fn pattern() -> String {
-    format!("(-?({CURRENCY} ?)?|{CURRENCY} ?-)({})( ?({CURRENCY}|%))?", DIGITS.join("|"))
+    let currency = format!("({SIGN}|{CODE})");
+    format!("(-?({currency} ?)?|{SIGN} ?-)({})( ?({currency}|%))?", DIGITS.join("|"))
 }
 
 /// `printed` matches the pattern. The last point or comma begins the fraction, unless three
@@ -27,7 +31,8 @@ pub fn restate(printed: &str) -> String {
         let could_lead = before.len() <= 3 && !before.starts_with('0');
         after.len() == 3 && (before.contains(mark) || mark == "," && could_lead)
     };
-    let point = number.rfind(['.', ',']).filter(|&at| !is_group(at));
+    let is_last_mark = |at: usize| number[at + 1..].chars().all(is_digit);
+    let point = number.rfind(['.', ',']).filter(|&at| is_last_mark(at) && !is_group(at));
     let (whole, fraction) = number.split_at(point.unwrap_or(number.len()));
     let whole = whole.replace(|c| !is_digit(c), "").parse::<u64>().unwrap_or(0);
     let sign = if printed.contains('-') { "-" } else { "" };

@@ -20,6 +20,9 @@ pub struct Verification {
     pub fields: Vec<CheckedField>,
     pub details: Vec<CheckedDetail>,
     pub premises: Vec<CheckedPremise>,
+    /// Whether a limit kept some claim out of the lists.
+    #[serde(skip)]
+    pub has_unlisted: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -114,6 +117,7 @@ impl Verification {
         self.fields.extend(next.fields);
         self.details.extend(next.details);
         self.premises.extend(next.premises);
+        self.has_unlisted |= next.has_unlisted;
     }
 
     /// Its objects and details.
@@ -171,10 +175,9 @@ impl Place {
 
 impl Tally {
     pub fn add(&mut self, stretch: &Verification) {
-        for (_, verdict) in stretch.claims() {
-            self.has_checked |= verdict.supported.is_some();
-            self.has_left_out |= verdict.is_left_out;
-        }
+        self.has_checked |= stretch.claims().any(|(_, verdict)| verdict.supported.is_some());
+        self.has_left_out |=
+            stretch.has_unlisted || stretch.verdicts().any(|(_, verdict)| verdict.is_left_out);
         self.has_doubted |= stretch.verdicts().any(|(_, verdict)| verdict.is_doubted());
     }
 

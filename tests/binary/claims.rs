@@ -80,6 +80,7 @@ fn nothing_checked_never_looks_like_all_is_well() {
         ("", "A dog.", 1, "doubted"),
         ("", "Un cavallo nero.", 0, "unchecked"),
         ("", r#"{"dog": false}"#, 1, "unchecked"),
+        ("", &format!("A dog. It reads \"{}\".", "a".repeat(257)), 0, "unchecked"),
         ("Where is the dog?", "Qui.", 0, "unchecked"),
         ("Where is the dog?", "Qui.", 1, "doubted"),
     ] {

@@ -16,6 +16,8 @@ use crate::verify::{
 /// The most claims that are judged in one request. Its choices have equal shares.
 const MOST_CLAIMS: usize = 1024;
 
+const MOST_PREMISES: usize = 16;
+
 /// How many bytes at the end of an answer start are read as context for the first sentence.
 const LEAD_IN_BYTES: usize = 256;
 
@@ -137,6 +139,7 @@ impl Checker {
         let Calibration { objects, details, .. } = self.calibration();
         let ask = |curve| self.ask(&claim.question, claim.picture, curve);
         match &claim.kind {
+            Kind::TooLong => Ok(Verdict::LEFT_OUT),
             Kind::Object(_) => ask(objects).await,
             Kind::Colour | Kind::Quote => ask(details).await,
             Kind::Field(field) => match field.inquiry {
@@ -171,14 +174,19 @@ impl Checker {
     }
 
     pub async fn judge_premises(&self) -> Result<Vec<CheckedPremise>, Failure> {
-        let judge = |premise: &Premise| {
+        let judge = |(index, premise): (usize, &Premise)| {
             let (question, text) = (premise.name.question(), premise.text.clone());
             async move {
-                let verdict = self.ask(&question, None, self.calibration().details).await?;
+                let verdict = match index {
+                    ..MOST_PREMISES => {
+                        self.ask(&question, None, self.calibration().details).await?
+                    }
+                    _ => Verdict::LEFT_OUT,
+                };
                 Ok(CheckedPremise { text, verdict })
             }
         };
-        try_join_all(Vec::from_iter(self.premises.iter().map(judge))).await
+        try_join_all(Vec::from_iter(self.premises.iter().enumerate().map(judge))).await
     }
 
     /// What an answer must begin with, to say that the doubted premises are not to be seen.
@@ -203,6 +211,7 @@ pub fn report(passage: &Passage, judged: Vec<Judged>) -> Verification {
         let checked = || Checked { text: passage.text[claim.span.clone()].into(), place, verdict };
         let detail = |kind| CheckedDetail { kind, checked: checked() };
         match &claim.kind {
+            Kind::TooLong => report.has_unlisted = true,
             Kind::Object(_) => report.objects.push(checked()),
             Kind::Colour => report.details.push(detail(DetailKind::Colour)),
             Kind::Quote => report.details.push(detail(DetailKind::Text)),

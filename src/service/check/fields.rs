@@ -9,7 +9,7 @@ use super::asker::{Opinion, Reading};
 use super::checker::{Checker, Judgement, Passage};
 use crate::prompt::CallStyle;
 use crate::service::Failure;
-use crate::values::{are_same, is_ambiguous_date, spelling};
+use crate::values::{are_same, is_ambiguous_date, may_be_swapped, spelling};
 use crate::verify::claims::{Claim, Field, Inquiry, Kind, is_written};
 use crate::verify::{Signals, Verdict};
 
@@ -24,6 +24,7 @@ struct Evidence<'a> {
     agrees: bool,
     /// How a restated value is printed, if the second reading has found it.
     printed: Option<String>,
+    is_ambiguous: bool,
 }
 
 impl Checker {
@@ -79,26 +80,33 @@ impl Checker {
         };
         let is_restated = typed.and_then(|typed| typed.kind_at(&field.path)).is_some();
         let printed = agreeing.filter(|_| is_restated).map(|reading| reading.text.clone());
+        let is_ambiguous = match &printed {
+            Some(printed) => is_ambiguous_date(printed),
+            None => is_restated && may_be_swapped(&spelling(&field.value)),
+        };
         let question = printed.as_deref().map_or(claim.question.clone(), is_written);
         let written = self.asker.ask(&question, Some(picture)).await?;
         // A model that will not say still leaves the other signals, and the picture.
         let written = written.unwrap_or(Opinion { log_odds: 0.0, picture });
-        Ok(Evidence { field, written, agrees: agreeing.is_some(), printed, second_reading })
+        Ok(Evidence {
+            field,
+            written,
+            agrees: agreeing.is_some(),
+            printed,
+            second_reading,
+            is_ambiguous,
+        })
     }
 
     fn weigh(&self, evidence: Evidence, lowest_logprob: f32) -> Judgement {
-        let Evidence { written, second_reading, agrees, printed, .. } = evidence;
+        let Evidence { written, second_reading, agrees, is_ambiguous, .. } = evidence;
         let probability = second_reading.as_ref().map_or(0.0, |reading| reading.probability);
         let signals = Signals {
             sureness: Signals::sureness_of(lowest_logprob),
             agreement: if agrees { probability } else { -probability },
             written: written.log_odds,
         };
-        let share = if printed.as_deref().is_some_and(is_ambiguous_date) {
-            SHARE_IF_AMBIGUOUS
-        } else {
-            1.0
-        };
+        let share = if is_ambiguous { SHARE_IF_AMBIGUOUS } else { 1.0 };
         let confidence = share * self.calibration().fields.confidence(signals);
         Judgement {
             verdict: self.verdict(confidence, written.picture),

@@ -12,6 +12,9 @@ const COLOURS: &str = "red orange yellow green blue purple violet pink brown bla
 const SHADES: &str = "light dark bright pale deep navy";
 const BEFORE_COLOURS: &str = "painted mostly mainly primarily predominantly also";
 
+/// Of a list of colours, with its commas.
+const MOST_WORDS: usize = 10;
+
 /// As "wooden" in "a red wooden door".
 const MOST_WORDS_BETWEEN: usize = 1;
 
@@ -71,12 +74,13 @@ fn colours_before(before: &[Word]) -> Option<&[Word]> {
             && !word.text.ends_with("ing")
             && ![AFTER_NOUNS, DETERMINERS, "and or"].iter().any(|list| word.is_in(list))
     };
-    let length = before.iter().rev().take_while(|word| is_of_colours(word)).count();
+    let length =
+        before.iter().rev().take(MOST_WORDS).take_while(|word| is_of_colours(word)).count();
     trimmed(&before[before.len() - length..]).filter(|_| between.iter().all(is_adjective))
 }
 
 fn colours_after(after: &[Word]) -> Option<&[Word]> {
     let (_, rest) = after.split_first().filter(|(verb, _)| verb.is_in("is are"))?;
     let rest = &rest[usize::from(rest.first()?.is_in(BEFORE_COLOURS))..];
-    trimmed(&rest[..rest.iter().take_while(|word| is_of_colours(word)).count()])
+    trimmed(&rest[..rest.iter().take(MOST_WORDS).take_while(|word| is_of_colours(word)).count()])
 }

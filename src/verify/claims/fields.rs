@@ -58,8 +58,11 @@ pub fn find(finder: &Finder, text: &str) -> Vec<Claim> {
     let mut claims = Vec::new();
     Scanner::scan(text, |Scalar { path, span: whole, value }| {
         let length = |step: &Step| if let Step::Key(key) = step { 1 + key.len() } else { 2 };
-        if value.is_null() || path.iter().map(length).sum::<usize>() > LONGEST_PATH {
+        if value.is_null() {
             return;
+        }
+        if path.iter().map(length).sum::<usize>() > LONGEST_PATH {
+            return claims.push(Claim::new(Kind::TooLong, whole, String::new()));
         }
         let quote = usize::from(value.is_string());
         let span = whole.start + quote..whole.end - quote;
@@ -107,11 +110,12 @@ fn inquiry(finder: &Finder, path: &[Step], value: &Value) -> (Inquiry, String) {
     }
 }
 
-/// What is copied from a picture tends to have digits or capitals, and a tag neither.
+/// What is copied from a picture tends to have digits, capitals or marks, and a tag none.
 fn is_tag(finder: &Finder, text: &str) -> bool {
-    let is_plain = !text.contains(|c: char| c.is_numeric() || c.is_uppercase());
+    let is_plain = text.chars().all(|c| c.is_ascii_lowercase() || " -".contains(c));
+    let is_words = text.chars().all(|c| c.is_alphabetic() || " -".contains(c));
     text.split_whitespace().count() <= MOST_WORDS_IN_A_TAG
-        && (is_plain || !is_in_capitals(text) && !finder.find(text).is_empty())
+        && (is_plain || is_words && !is_in_capitals(text) && !finder.find(text).is_empty())
 }
 
 fn is_in_capitals(text: &str) -> bool {

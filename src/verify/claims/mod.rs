@@ -31,6 +31,8 @@ pub enum Kind {
     Colour,
     Quote,
     Field(Field),
+    /// A quotation, or a field's path, that is too long even to be listed.
+    TooLong,
 }
 
 /// What is needed to find the claims of one request's answers.
@@ -115,6 +117,7 @@ mod tests {
             ("The kite is red and the dog sleeps.", "kite is red"),
             ("He is dressed in black, holding skis.", ""),
             (r#"A sign reads "STOP," and a tag says “No 5”."#, "STOP; No 5"),
+            (r#"A sign reads "St. Mary Road". Fine."#, "St. Mary Road"),
             (r#"She takes a "selfie"."#, ""),
         ] {
             assert_eq!(listed(text, |kind| matches!(kind, Kind::Colour | Kind::Quote)), expected);

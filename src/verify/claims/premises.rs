@@ -8,12 +8,11 @@ use crate::verify::sentences::sentences;
 use crate::verify::words::{Word, around, words};
 use crate::verify::{Finder, Mention, Name};
 
-/// Only the end of a long message is read, where its question is, and only so many objects.
+/// Only the end of a long message is read, where its question is.
 const BYTES_READ: usize = 8192;
-const MOST_PREMISES: usize = 16;
 
-const DEFINITE: &str = "the this that these those his her its their my our 's";
-const INDEFINITE: &str = "a an any some no many each every and or what which image images picture \
+const DEFINITE: &str = "the this that these those his her its their 's";
+const INDEFINITE: &str = "a an my our any some no many each every and or what which image images picture \
                           pictures photo photos scene";
 
 /// A sentence with one of these leaves it open whether its objects are there.
@@ -37,22 +36,22 @@ pub fn premises(finder: &Finder, message: &str) -> Vec<Premise> {
         for Mention { name, span } in finder.find(sentence) {
             // In "Is there a dog? What colour is the dog?", the dog was left open.
             let is_first = seen.insert(name.singular.clone());
-            if is_first && !supposes && is_definite(around(&words, &span).0) {
+            let is_plural = !sentence[span.clone()].eq_ignore_ascii_case(&name.singular);
+            if is_first && !supposes && is_definite(around(&words, &span).0, is_plural) {
                 premises.push(Premise { text: sentence[span].into(), name });
             }
         }
     }
-    premises.truncate(MOST_PREMISES);
     premises
 }
 
-fn is_definite(before: &[Word]) -> bool {
+fn is_definite(before: &[Word], is_plural: bool) -> bool {
     let is_adjective =
         |word: &&Word| !word.is_in(DEFINITE) && !word.is_in(INDEFINITE) && !word.is_in(AFTER_NOUNS);
     let mut nearest = before.iter().rev().take(MOST_WORDS_BETWEEN + 1);
     nearest
         .find(|word| word.is_punctuation() || !is_adjective(word))
-        .is_some_and(|word| word.is_in(DEFINITE))
+        .is_some_and(|word| word.is_in(DEFINITE) && !(is_plural && word.is_in("this that")))
 }
 
 impl Premise {
@@ -77,6 +76,7 @@ mod tests {
             ("How many dogs are in the image? Are there any cats?", ""),
             ("Describe the dog, if there is one.", ""),
             ("Is this a dog? Does the image show cats?", ""),
+            ("My dog ate it. Is it true that cats eat this apple?", "apple"),
             ("Please help me describe the image in detail.", ""),
         ] {
             let found = premises(&Finder(&[Names::built_in()]), message);

@@ -14,9 +14,10 @@ const OF_WRITING: &str = "read reads reading say says saying text texts word wor
                           caption heading headline message phrase displays displaying displayed \
                           shows marked states stating spelling brand";
 
-/// A longer quotation is not put to the model.
+const LONGEST: usize = 256;
+
 static QUOTATION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#"["“]([^"“”\n]{0,200})["”]"#).expect("it is fixed"));
+    LazyLock::new(|| Regex::new(r#"["“]([^"“”\n]*)["”]"#).expect("it is fixed"));
 
 pub fn find(sentence: &str) -> Vec<Claim> {
     let outside = QUOTATION.replace_all(sentence, " ");
@@ -27,8 +28,8 @@ pub fn find(sentence: &str) -> Vec<Claim> {
         // American style puts the sentence's own punctuation inside.
         let text = quoted.as_str().trim_end_matches(['.', ',', ' ']);
         let span = quoted.start()..quoted.start() + text.len();
-        text.contains(char::is_alphanumeric)
-            .then(|| Claim::new(Kind::Quote, span, is_written(text)))
+        let kind = if text.len() > LONGEST { Kind::TooLong } else { Kind::Quote };
+        text.contains(char::is_alphanumeric).then(|| Claim::new(kind, span, is_written(text)))
     };
     QUOTATION.captures_iter(sentence).filter_map(|found| claim(found.get(1)?)).collect()
 }
