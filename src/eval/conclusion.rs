@@ -12,7 +12,10 @@ use crate::storage::{Output, files};
 /// The points that an arm's scores may be worse by than the unsteered ones.
 pub const USUAL_F1_LOSS: f64 = 1.0;
 const MOST_RECALL_LOSS: f64 = 5.0;
-const MOST_MISCOUNT_OR_VAGUE: f64 = 3.0;
+const MOST_UNDERCOUNT_OR_VAGUE: f64 = 3.0;
+
+/// This is more, since labels miss second objects, and about half of what it counts is in fact right.
+const MOST_OVERCOUNT: f64 = 5.0;
 
 pub struct Conclusion {
     /// Why the arm is not confirmed, if it is not.
@@ -86,9 +89,12 @@ fn shortfall(comparison: &Comparison, most_f1_loss: f64) -> Option<&'static str>
             -rise(Chair::RECALL) > MOST_RECALL_LOSS.max(most_f1_loss),
             "it named too few of the real objects",
         ),
-        (rise(Chair::UNDERCOUNT) > MOST_MISCOUNT_OR_VAGUE, "it more often spoke of several as one"),
-        (rise(Chair::OVERCOUNT) > MOST_MISCOUNT_OR_VAGUE, "it more often spoke of one as several"),
-        (rise(Chair::VAGUE) > MOST_MISCOUNT_OR_VAGUE, "it more often used a vague word"),
+        (
+            rise(Chair::UNDERCOUNT) > MOST_UNDERCOUNT_OR_VAGUE,
+            "it more often spoke of several as one",
+        ),
+        (rise(Chair::OVERCOUNT) > MOST_OVERCOUNT, "it more often spoke of one as several"),
+        (rise(Chair::VAGUE) > MOST_UNDERCOUNT_OR_VAGUE, "it more often used a vague word"),
     ];
     faults.into_iter().find_map(|(holds, why)| holds.then_some(why))
 }
