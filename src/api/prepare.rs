@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use super::admission::Ticket;
 use super::body::Compression;
 use super::error::ApiError;
+use super::images::Image;
 use super::request::Asked;
 use super::request::Input;
 use super::start::{Validated, refuse, validate};
@@ -32,6 +33,8 @@ pub struct Queues {
     decompressing: Arc<Semaphore>,
     parsing: Arc<Semaphore>,
     compiling: Arc<Semaphore>,
+    /// For finding the pages of PDF files, which may take seconds.
+    listing: Arc<Semaphore>,
     unpacking: Arc<Semaphore>,
 }
 
@@ -42,6 +45,7 @@ impl Default for Queues {
             decompressing: queue(BODIES_AT_ONCE),
             parsing: queue(BODIES_AT_ONCE),
             compiling: queue(SCHEMAS_AT_ONCE),
+            listing: queue(Service::READ_AT_ONCE),
             unpacking: queue(Service::READ_AT_ONCE),
         }
     }
@@ -88,7 +92,7 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let mut body = body::receive(request.into_body(), &mut ticket, &app.settings).await?;
     ticket.join_queue(app.load().running)?;
 
-    let Queues { decompressing, parsing, compiling, .. } = &app.queues;
+    let Queues { decompressing, parsing, compiling, listing, .. } = &app.queues;
     if let Some(compression) = compression {
         let unpack = move |app: &App| compression.unpack(&body, &app.settings);
         body = off_thread(app, decompressing, 1, unpack).await?;
@@ -113,7 +117,8 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let given = input.messages().map(|own| std::mem::take(&mut own.images));
     let mut given = given.unwrap_or_default();
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
-    let files = off_thread(app, parsing, 1, |app| images::open(given, &app.settings)).await?;
+    let queue = if given.iter().any(Image::is_pdf) { listing } else { parsing };
+    let files = off_thread(app, queue, 1, |app| images::open(given, &app.settings)).await?;
 
     let param = validated.param;
     let read: Reading = match input {

@@ -124,9 +124,10 @@ pub fn refuse(refusal: Refusal, param: &str, service: &Service) -> ApiError {
         Refusal::Prompt(PromptError::TooLong { .. }) => {
             ApiError::context_overflow(param, service.prompter.context_length, refusal.to_string())
         }
-        Refusal::Prompt(PromptError::Picture { cause: PictureError::OutOfMemory, .. }) => {
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string())
-        }
+        Refusal::Prompt(PromptError::Picture {
+            cause: PictureError::OutOfMemory | PictureError::NoChild(_),
+            ..
+        }) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
         Refusal::Prompt(PromptError::Picture { .. }) => {
             ApiError::invalid(param, refusal).logged_as("an image cannot be read")
         }

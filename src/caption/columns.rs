@@ -6,8 +6,17 @@ use super::Row;
 use crate::values::{Step, pointer, spelling};
 use crate::verify::{Status, summary};
 
-pub const COLUMNS: [&str; 7] =
-    ["file", "caption", "objects", "doubted", "removed", "error", "status"];
+pub const COLUMNS: [&str; 9] = [
+    "file",
+    "caption",
+    "objects",
+    "doubted",
+    "removed",
+    "error",
+    "status",
+    "finish_reason",
+    "page",
+];
 
 /// A file is known as ours by this many of the columns.
 pub const TELLING: usize = 6;
@@ -27,7 +36,7 @@ pub struct FieldCell {
 
 impl Row {
     /// In the order of [`COLUMNS`].
-    pub(super) fn cells(&self) -> [String; 7] {
+    pub(super) fn cells(&self) -> [String; 9] {
         let Self { file, caption, verification, error, .. } = self;
         [
             file.clone(),
@@ -37,6 +46,8 @@ impl Row {
             verification.removed.join(", "),
             error.clone().unwrap_or_default(),
             verification.status.map(Status::name).unwrap_or_default().into(),
+            self.finish_reason.clone().unwrap_or_default(),
+            self.page.map(|page| page.to_string()).unwrap_or_default(),
         ]
         .map(as_text)
     }

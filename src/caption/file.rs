@@ -18,11 +18,13 @@ pub struct CaptionFile {
     table: Table,
     record: Record,
     journal: Journal,
-    /// The rows of the journal, by their photos' digests.
-    saved: HashMap<String, Row>,
+    /// The rows of the journal, by their files' digests and any page.
+    saved: Saved,
     /// Whether what the file holds is to be given up.
     overwrites: bool,
 }
+
+type Saved = HashMap<(String, Option<usize>), Row>;
 
 /// A journal has its settings, and then rows.
 #[derive(Deserialize, Serialize)]
@@ -73,14 +75,16 @@ impl CaptionFile {
         self.record.name(photo, &record::place(photo, &self.path), digest)
     }
 
-    /// Whether the file has a caption of the photo as it is now. With no digest on record, it is
-    /// taken to be unchanged.
-    pub fn is_up_to_date(&self, file: &str, digest: &str) -> bool {
-        self.table.has_caption(file) && self.record.digest(file).is_none_or(|known| known == digest)
+    /// The caption that the file has of the photo as it is now. With no digest on record, the photo
+    /// is taken to be unchanged.
+    pub fn current(&self, file: &str, page: Option<usize>, digest: &str) -> Option<&str> {
+        self.table
+            .caption(file, page)
+            .filter(|_| self.record.digest(file).is_none_or(|known| known == digest))
     }
 
-    pub fn saved(&self, digest: &str) -> Option<&Row> {
-        self.saved.get(digest)
+    pub fn saved(&self, digest: &str, page: Option<usize>) -> Option<&Row> {
+        self.saved.get(&(digest.into(), page))
     }
 
     pub fn save(&self, digest: &str, row: &Row) -> Result<()> {
@@ -89,14 +93,14 @@ impl CaptionFile {
 
     pub(super) fn finish<'a>(
         mut self,
-        outcomes: impl Iterator<Item = (&'a PathBuf, Outcome)>,
+        outcomes: impl Iterator<Item = (&'a Path, Outcome)>,
     ) -> Result<()> {
         // The user may have edited it meanwhile.
         let mut table = if self.overwrites { self.table } else { Table::read(&self.path, true)? };
         for (photo, outcome) in outcomes {
             let (file, digest) = match outcome {
-                Outcome::Failed(Row { file, error: Some(cause), .. })
-                    if table.has_caption(&file) =>
+                Outcome::Failed(Row { file, page, error: Some(cause), .. })
+                    if table.caption(&file, page).is_some() =>
                 {
                     tracing::warn!("{file} keeps its earlier caption: {cause}");
                     continue;
@@ -109,7 +113,7 @@ impl CaptionFile {
                     table.put(&row)?;
                     (row.file, digest)
                 }
-                Outcome::UpToDate { file, digest } => (file, digest),
+                Outcome::UpToDate(row, digest) => (row.file, digest),
             };
             self.record.add(&file, Photo { place: record::place(photo, &self.path), digest });
         }
@@ -127,13 +131,13 @@ fn journal_path(path: &Path) -> PathBuf {
     path.with_added_extension("partial")
 }
 
-fn resume(journal: &Journal, path: &Path, settings: &Settings) -> Result<HashMap<String, Row>> {
+fn resume(journal: &Journal, path: &Path, settings: &Settings) -> Result<Saved> {
     let mut begun = Settings::new();
     let mut saved = HashMap::new();
     for entry in journal.read().map_err(|cause| anyhow!("{cause:#}. Choose another --out"))? {
         match entry {
             Entry::Settings(settings) => begun = settings,
-            Entry::Caption { digest, row } => _ = saved.insert(digest, *row),
+            Entry::Caption { digest, row } => _ = saved.insert((digest, row.page), *row),
         }
     }
     if !saved.is_empty() {

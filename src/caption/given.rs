@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::columns::from_text;
-use super::find_photos;
+use super::photos::{find_pictures, spelt};
 use super::table::{Csv, column};
 use crate::storage::files::{has_extension, read_records, read_with};
 
@@ -84,14 +84,14 @@ fn from_json(path: &Path) -> Result<Vec<(String, String)>> {
 }
 
 fn beside_photos(source: &Path) -> Result<Vec<Given>> {
-    let photos = find_photos(&[source.into()])?;
+    let photos = find_pictures(&[source.into()])?;
     let given = |photo: &PathBuf| {
         let names = ["txt", "TXT"]
             .into_iter()
             .flat_map(|end| [photo.with_extension(end), photo.with_added_extension(end)]);
         let text = names.into_iter().find(|name| name.exists())?;
         let caption = read_with(&text, |caption| Ok(caption.trim().into()));
-        Some(Given { file: photo.display().to_string(), photo: photo.clone(), caption })
+        Some(Given { file: spelt(photo), photo: photo.clone(), caption })
     };
     let given = Vec::from_iter(photos.iter().filter_map(given));
     ensure!(!given.is_empty(), "no photo in {} has a .txt file beside it", source.display());

@@ -7,6 +7,7 @@ mod given;
 mod output;
 mod photos;
 mod record;
+mod sidecars;
 mod table;
 mod terminal;
 
@@ -19,10 +20,10 @@ use serde_json::{Map, Value, json};
 use tokio::sync::Semaphore;
 
 use crate::grammar::Grammar;
-use crate::prompt::Message;
+use crate::prompt::{ImageFile, Message, is_pdf};
 use crate::service::{self, Answer, Limit, Options, Preferences, Service};
 use crate::storage::Settings;
-use crate::storage::files::digest;
+use crate::storage::files::{digest, has_extension};
 use crate::support::parallel::in_parallel;
 use crate::support::progress::Progress;
 use crate::verify::Verification;
@@ -30,7 +31,8 @@ pub use audit::Auditor;
 pub use file::CaptionFile;
 pub use given::read_captions;
 use output::Output;
-pub use photos::find_photos;
+pub use photos::{find_photos, find_pictures};
+pub use sidecars::{Sidecar, Sidecars};
 
 pub struct Captioner {
     pub service: Arc<Service>,
@@ -40,10 +42,19 @@ pub struct Captioner {
     pub schema: Option<(Map<String, Value>, Grammar)>,
 }
 
-/// What is said of one file.
+/// A file, or one page of a PDF, which gets one row.
+struct Subject<'a> {
+    path: &'a Path,
+    /// Counted from 1.
+    page: Option<usize>,
+}
+
+/// What is said of one subject.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Row {
     file: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    page: Option<usize>,
     caption: String,
     /// The caption as JSON, if it has a schema.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,6 +62,9 @@ pub struct Row {
     /// Empty if nothing was checked.
     #[serde(flatten)]
     verification: Verification,
+    /// As in a response, so `length` if the caption was cut short.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finish_reason: Option<String>,
     /// Why there is no caption.
     error: Option<String>,
 }
@@ -60,28 +74,44 @@ enum Outcome {
     /// With the photo's digest.
     Described(Row, String),
     Failed(Row),
-    /// The file has its caption already.
-    UpToDate {
-        file: String,
-        digest: String,
-    },
+    /// The file has its caption already, and the row has no more than that.
+    UpToDate(Row, String),
+}
+
+/// A page's tiles take some 10 MB until it is answered, so a long PDF has only this many under way.
+const PAGES_AT_ONCE: usize = 16;
+
+struct Permits {
+    reading: Semaphore,
+    pages: Semaphore,
 }
 
 impl Captioner {
-    /// With no `file`, the captions are printed. Returns how many photos have none.
-    pub fn describe_all(&self, photos: &[PathBuf], file: Option<CaptionFile>) -> Result<usize> {
+    /// With no `file`, the captions are printed. Returns how many rows have none, and how many there
+    /// are.
+    pub fn describe_all(
+        &self,
+        paths: &[PathBuf],
+        file: Option<CaptionFile>,
+        sidecars: &Sidecars,
+    ) -> Result<(usize, usize)> {
+        let subjects = Vec::from_iter(paths.iter().flat_map(|path| Subject::all_in(path)));
         let output = Output::new(file);
-        let progress = Progress::new(photos.len(), "photos");
-        let permits = Semaphore::new(Service::READ_AT_ONCE);
-        let numbered = Vec::from_iter(photos.iter().enumerate());
-        in_parallel(&numbered, self.service.most_sequences(), |&(index, path)| {
-            let outcome = service::wait_for(self.describe(path, output.file.as_ref(), &permits))?;
+        let progress = Progress::new(subjects.len(), "pictures");
+        let permits = Permits {
+            reading: Semaphore::new(Service::READ_AT_ONCE),
+            pages: Semaphore::new(PAGES_AT_ONCE),
+        };
+        let numbered = Vec::from_iter(subjects.iter().enumerate());
+        in_parallel(&numbered, self.service.most_sequences(), |&(index, subject)| {
+            let outcome =
+                service::wait_for(self.describe(subject, output.file.as_ref(), &permits))?;
             progress.hidden(|| output.add(index, outcome))?;
             progress.advance();
             Ok(())
         })?;
         drop(progress);
-        output.finish(photos)
+        Ok((output.finish(&subjects, sidecars)?, subjects.len()))
     }
 
     /// All that decides a caption, besides its photo and the model.
@@ -115,50 +145,77 @@ impl Captioner {
     /// ends the run.
     async fn describe(
         &self,
-        path: &Path,
+        &Subject { path, page }: &Subject<'_>,
         out: Option<&CaptionFile>,
-        permits: &Semaphore,
+        permits: &Permits,
     ) -> Result<Outcome> {
-        let name = |digest: Option<&str>| {
-            out.map_or(path.display().to_string(), |out| out.name(path, digest))
+        let row = |digest: Option<&str>| {
+            let file = out.map_or(photos::spelt(path), |out| out.name(path, digest));
+            Row { file, page, ..Row::default() }
         };
-        let failed = |file, cause: anyhow::Error| {
-            Ok(Outcome::Failed(Row { file, error: Some(cause.to_string()), ..Row::default() }))
+        let failed = |row, cause: anyhow::Error| {
+            Ok(Outcome::Failed(Row { error: Some(cause.to_string()), ..row }))
         };
-        let permit = permits.acquire().await;
+        let _under_way = permits.pages.acquire_many(page.is_some().into()).await;
+        let permit = permits.reading.acquire().await;
         let photo = match photos::read(path) {
             Ok(photo) => photo,
-            Err(cause) => return failed(name(None), cause),
+            Err(cause) => return failed(row(None), cause),
         };
         let digest = digest(&photo);
-        let file = name(Some(&digest));
-        if out.is_some_and(|out| out.is_up_to_date(&file, &digest)) {
-            return Ok(Outcome::UpToDate { file, digest });
+        let row = row(Some(&digest));
+        if let Some(caption) = out.and_then(|out| out.current(&row.file, page, &digest)) {
+            return Ok(Outcome::UpToDate(Row { caption: caption.into(), ..row }, digest));
         }
-        if let Some(saved) = out.and_then(|out| out.saved(&digest)) {
-            return Ok(Outcome::Described(Row { file, ..saved.clone() }, digest));
+        if let Some(saved) = out.and_then(|out| out.saved(&digest, page)) {
+            return Ok(Outcome::Described(Row { file: row.file, ..saved.clone() }, digest));
         }
-        let answer = match self.start(photo) {
+        let answer = match self.start(photo, page) {
             Ok(answer) => answer,
-            Err(cause) => return failed(file, cause),
+            Err(cause) => return failed(row, cause),
         };
         drop(permit);
 
         let said =
-            answer.gather().await.with_context(|| format!("no caption of {file}"))?.remove(0);
+            answer.gather().await.with_context(|| format!("no caption of {}", row.file))?.remove(0);
         let Ok(values) = self.schema.as_ref().map(|_| said.text.parse()).transpose() else {
-            return failed(file, anyhow!("the answer looped, or was longer than --max-tokens"));
+            return failed(row, anyhow!("the answer looped, or was longer than --max-tokens"));
         };
-        let verification = said.verification.unwrap_or_default();
-        let row = Row { file, caption: said.text, values, verification, error: None };
+        let row = Row {
+            caption: said.text,
+            verification: said.verification.unwrap_or_default(),
+            finish_reason: said.finish.map(|reason| reason.name().into()),
+            values,
+            ..row
+        };
         out.map(|out| out.save(&digest, &row)).transpose()?;
         Ok(Outcome::Described(row, digest))
     }
 
-    fn start(&self, photo: Vec<u8>) -> Result<Answer> {
+    fn start(&self, file: Vec<u8>, page: Option<usize>) -> Result<Answer> {
         let options = self.options()?;
-        let message = Message::about_file(photo, &self.prompt)?;
+        let message = match page {
+            None => Message::about_file(file, &self.prompt)?,
+            Some(page) => {
+                let found = ImageFile::pages(file, ImageFile::MOST_PIXELS)?.nth(page - 1);
+                Message::about_pages(vec![found.context("the file has changed")??], &self.prompt)
+            }
+        };
         let conversation = self.service.read(vec![message], &options)?;
         Ok(self.service.prepare(&conversation, options, &self.service.catalog())?.start_alone())
+    }
+}
+
+impl<'a> Subject<'a> {
+    /// A PDF that cannot be opened is one subject, whose row will say why.
+    fn all_in(path: &'a Path) -> Vec<Self> {
+        let count = || {
+            let file = photos::read(path).ok().filter(|file| is_pdf(file))?;
+            Some(ImageFile::pages(file, ImageFile::MOST_PIXELS).ok()?.len())
+        };
+        match has_extension(path, "pdf").then(count).flatten() {
+            Some(count) => (1..=count).map(|page| Self { path, page: Some(page) }).collect(),
+            None => vec![Self { path, page: None }],
+        }
     }
 }

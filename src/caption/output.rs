@@ -1,12 +1,12 @@
 //! Where the rows go. They are made in any order, and come out in the order of the photos.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 
-use super::{CaptionFile, Outcome, Row, terminal};
+use super::{CaptionFile, Outcome, Row, Sidecars, Subject, terminal};
+use crate::engine::FinishReason;
 
 pub(super) struct Output {
     /// `None` if the rows are printed instead.
@@ -39,7 +39,7 @@ impl Output {
     }
 
     /// Returns how many photos failed.
-    pub fn finish(self, photos: &[PathBuf]) -> Result<usize> {
+    pub fn finish(self, subjects: &[Subject], sidecars: &Sidecars) -> Result<usize> {
         let outcomes =
             self.outcomes.into_inner().expect("nothing panics while it is held").by_index;
         let failures = Vec::from_iter(outcomes.values().filter_map(|outcome| match outcome {
@@ -47,16 +47,31 @@ impl Output {
             _ => None,
         }));
         // A mistyped path is to replace nothing, and leave no row behind.
-        if let Some((file, error)) = failures.first().filter(|_| failures.len() == photos.len()) {
+        if let Some((file, error)) = failures.first().filter(|_| failures.len() == subjects.len()) {
             bail!("no photo could be described. {file}: {error}");
         }
         let failed = failures.len();
         let kept =
-            outcomes.values().filter(|outcome| matches!(outcome, Outcome::UpToDate { .. })).count();
+            outcomes.values().filter(|outcome| matches!(outcome, Outcome::UpToDate(..))).count();
         if kept > 0 {
             tracing::info!("{kept} photos had their captions already");
         }
-        self.file.map(|file| file.finish(photos.iter().zip(outcomes.into_values()))).transpose()?;
+        let is_cut = |outcome: &&Outcome| matches!(outcome, Outcome::Described(row, _) if row.finish_reason.as_deref() == Some(FinishReason::Length.name()));
+        if let cut @ 1.. = outcomes.values().filter(is_cut).count() {
+            tracing::warn!("{cut} captions were cut short, by --max-tokens or because they looped");
+        }
+        let paths = subjects.iter().map(|subject| subject.path);
+        let captioned =
+            paths.clone().zip(outcomes.values()).filter_map(|(path, outcome)| match outcome {
+                Outcome::Described(row, _) | Outcome::UpToDate(row, _) if row.page.is_none() => {
+                    Some((path, row))
+                }
+                _ => None,
+            });
+        let captioned = Vec::from_iter(captioned.map(|(path, row)| (path, row.clone())));
+        // The file comes first, so that a folder that cannot be written to loses no caption.
+        self.file.map(|file| file.finish(paths.zip(outcomes.into_values()))).transpose()?;
+        sidecars.write(&captioned)?;
         Ok(failed)
     }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::photos::spelt;
 use super::table::key;
 use crate::storage::{Settings, files};
 
@@ -59,10 +60,10 @@ impl Record {
     /// The `file` of a photo's row: the one that it has had, or else its path as typed. If another
     /// photo has that, as when two folders were described from within, it is the whole path.
     pub fn name(&self, path: &Path, place: &str, digest: Option<&str>) -> String {
-        let typed = path.display().to_string();
+        let typed = spelt(path);
         match (self.names.get(place), self.digest(&typed)) {
             (Some(name), _) if *name != key(&typed) => name.display().to_string(),
-            (None, Some(other)) if Some(other) != digest => real_path(path).display().to_string(),
+            (None, Some(other)) if Some(other) != digest => spelt(&real_path(path)),
             _ => typed,
         }
     }
@@ -79,7 +80,7 @@ impl Record {
 pub fn place(photo: &Path, captions: &Path) -> String {
     let folder = real_path(&files::link_target(captions).with_file_name("."));
     let photo = real_path(photo);
-    photo.strip_prefix(folder).unwrap_or(&photo).display().to_string()
+    spelt(photo.strip_prefix(folder).unwrap_or(&photo))
 }
 
 /// As near as can be told, if the file is not there.

@@ -16,8 +16,8 @@ const DELIMITERS: [u8; 3] = *b",;\t";
 
 pub struct Table {
     lines: Lines,
-    /// By [`key`]: the line of each photo, and whether it has a caption.
-    photos: HashMap<PathBuf, (usize, bool)>,
+    /// By a file's [`key`] and any page: the line, and its caption if it has one.
+    photos: HashMap<(PathBuf, Option<usize>), (usize, Option<String>)>,
 }
 
 enum Lines {
@@ -97,7 +97,11 @@ impl Table {
         for (line, row) in rows.iter().enumerate() {
             let cell =
                 |name| column(&header, name).and_then(|at| row.get(at)).map_or("", String::as_str);
-            photos.insert(key(from_text(cell("file"))), (line, !cell("caption").is_empty()));
+            let page = cell("page").trim().parse().ok();
+            photos.insert(
+                (key(from_text(cell("file"))), page),
+                (line, unless_empty(from_text(cell("caption")))),
+            );
         }
         Ok(Self { lines: Lines::Csv(Csv { delimiter, header, rows }), photos })
     }
@@ -113,13 +117,14 @@ impl Table {
                 ensure!(fields.contains_key(name), "row {} has no `{name}`", line + 1);
             }
             let cell = |name| fields.get(name).and_then(Value::as_str).unwrap_or_default();
-            photos.insert(key(cell("file")), (line, !cell("caption").is_empty()));
+            let page = fields.get("page").and_then(Value::as_u64).map(|page| page as usize);
+            photos.insert((key(cell("file")), page), (line, unless_empty(cell("caption"))));
         }
         Ok(Self { lines: Lines::Json(lines), photos })
     }
 
-    pub fn has_caption(&self, file: &str) -> bool {
-        self.photos.get(&key(file)).is_some_and(|&(_, has_caption)| has_caption)
+    pub fn caption(&self, file: &str, page: Option<usize>) -> Option<&str> {
+        self.photos.get(&(key(file), page))?.1.as_deref()
     }
 
     fn len(&self) -> usize {
@@ -132,8 +137,9 @@ impl Table {
     /// Adds the row, or replaces our cells in its photo's.
     pub fn put(&mut self, row: &Row) -> Result<()> {
         let count = self.len();
-        let (line, has_caption) = self.photos.entry(key(&row.file)).or_insert((count, false));
-        *has_caption = row.error.is_none();
+        let (line, caption) =
+            self.photos.entry((key(&row.file), row.page)).or_insert((count, None));
+        *caption = row.error.is_none().then(|| row.caption.clone());
         let line = *line;
         self.put_at(line, row)
     }
@@ -147,6 +153,10 @@ impl Table {
         let count = self.len();
         match &mut self.lines {
             Lines::Csv(Csv { header, rows, .. }) => {
+                // Without it, one file's rows could not be told apart.
+                if row.page.is_some() && column(header, "page").is_none() {
+                    header.push("page".into());
+                }
                 let mut places = HashMap::<_, _>::from_iter(header.iter().cloned().zip(0..));
                 rows.resize(count.max(line + 1), Vec::new());
                 let cells = &mut rows[line];
@@ -204,4 +214,8 @@ impl Table {
 
 pub fn column(header: &[String], name: &str) -> Option<usize> {
     header.iter().position(|title| title.trim().eq_ignore_ascii_case(name))
+}
+
+fn unless_empty(caption: &str) -> Option<String> {
+    (!caption.is_empty()).then(|| caption.into())
 }

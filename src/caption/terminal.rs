@@ -17,7 +17,8 @@ const NOTE: Style = Style::new().dimmed();
 pub fn print(row: &Row) -> std::io::Result<()> {
     let Row { file, verification, error, .. } = row;
     let mut out = anstream::stdout().lock();
-    writeln!(out, "{FILE}{}{FILE:#}", printable(file))?;
+    let page = row.page.map(|page| format!(", page {page}")).unwrap_or_default();
+    writeln!(out, "{FILE}{}{page}{FILE:#}", printable(file))?;
     match (error, &row.values) {
         (Some(error), _) => return writeln!(out, "No caption: {error}\n"),
         (None, Some(_)) => print_fields(&mut out, row)?,

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::builder::PossibleValue;
 
 use super::catalog::CatalogArgs;
 use super::engine::EngineArgs;
 use super::loaded::Loaded;
 use super::model::{ModelArgs, fraction};
 use super::overwrite::OverwriteArg;
-use crate::caption::{CaptionFile, Captioner, find_photos};
+use crate::caption::{CaptionFile, Captioner, Sidecar, Sidecars, find_pictures};
 use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
 use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
@@ -26,13 +27,17 @@ const SEED: u64 = 0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Photos, or folders that are searched for them
+    /// Photos, PDF files, or folders that are searched for them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 
     /// A .csv or .jsonl file to add the captions of new and changed photos to [default: print the captions]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+
+    /// Also write each caption for other tools, beside its photo. A file from elsewhere is never replaced
+    #[arg(long, value_name = "KIND,KIND", value_delimiter = ',')]
+    sidecar: Vec<Sidecar>,
 
     #[command(flatten)]
     replacing: OverwriteArg,
@@ -89,13 +94,30 @@ enum Check {
     Off,
 }
 
+impl clap::ValueEnum for Sidecar {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Text, Self::Xmp, Self::Metadata]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        let (name, help) = match self {
+            Self::Text => ("txt", "NAME.txt, for training"),
+            Self::Xmp => ("xmp", "NAME.jpg.xmp, with a description and keywords for photo tools"),
+            Self::Metadata => {
+                ("metadata", "A folder's metadata.jsonl, for Hugging Face's imagefolder")
+            }
+        };
+        Some(PossibleValue::new(name).help(help))
+    }
+}
+
 fn steering(text: &str) -> Result<Steering, String> {
     let field = text.parse().unwrap_or_default();
     Steering::parse(field).map_err(|cause| format!("{cause:#}"))
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let photos = find_photos(&args.paths)?;
+    let photos = find_pictures(&args.paths)?;
     let schema = args.schema.as_deref().map(read_schema).transpose()?;
     let overwrites = args.replacing.overwrite;
     args.out.iter().try_for_each(|path| CaptionFile::check(path, overwrites))?;
@@ -127,10 +149,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         settings.extend(loaded.settings(Strategy::Served { seed: SEED })?);
         CaptionFile::open(path, settings, overwrites)
     };
-    match captioner.describe_all(&photos, args.out.map(open).transpose()?)? {
-        0 => Ok(ExitCode::SUCCESS),
-        failed => {
-            tracing::warn!("{failed} of {} files could not be described", photos.len());
+    let sidecars = Sidecars { kinds: &args.sidecar, roots: &args.paths };
+    match captioner.describe_all(&photos, args.out.map(open).transpose()?, &sidecars)? {
+        (0, _) => Ok(ExitCode::SUCCESS),
+        (failed, count) => {
+            tracing::warn!("{failed} of {count} files or pages could not be described");
             Ok(INCOMPLETE.into())
         }
     }

@@ -14,6 +14,7 @@ impl clap::ValueEnum for Detail {
             Self::Low => ("low", "One tile, or 512 x 512 pixels"),
             Self::High => ("high", "As many tiles as the model's own processor makes"),
             Self::Auto => ("auto", "Tiles at about the picture's own size"),
+            Self::Pixels { .. } => return None,
         };
         Some(PossibleValue::new(name).help(help))
     }

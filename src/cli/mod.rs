@@ -80,6 +80,9 @@ enum Command {
 
 /// Runs `pti` with this process's arguments and environment.
 pub fn run() -> ExitCode {
+    if let Some(code) = crate::prompt::serve_parent() {
+        return code;
+    }
     let command = parse();
     let log = match &command {
         Ok(Command::Serve(args)) => Log::of_server(args.log_format),

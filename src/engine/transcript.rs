@@ -22,6 +22,8 @@ pub struct Stopping {
     pub strings: Vec<String>,
     /// Whether the answer is cut short once it only repeats itself.
     pub ends_loops: bool,
+    /// Whether special tokens are in the text, as a document model's markup needs. A stop token never is.
+    pub spells_special: bool,
 }
 
 impl Stopping {
@@ -33,6 +35,7 @@ impl Stopping {
             tokens: BTreeSet::new(),
             strings: Vec::new(),
             ends_loops: false,
+            spells_special: false,
         }
     }
 }
@@ -138,7 +141,10 @@ impl Transcript {
 
         let part = self.guide.as_ref().map_or(Part::Text, |guide| guide.part_of(token));
         let is_stop_token = stopping.tokens.contains(&token) && self.may_stop_at(token);
-        let silent = is_stop_token || part == Part::Divider || vocabulary.is_special(token);
+        // Under a format, a special token's text would break it.
+        let is_spelt = stopping.spells_special && self.allowed().is_none();
+        let is_hidden = vocabulary.is_special(token) && !is_spelt;
+        let silent = is_stop_token || part == Part::Divider || is_hidden;
         let bytes = if silent { &[] } else { vocabulary.bytes(token) };
         let is_looping =
             self.loops_with(token, bytes, part) && self.generated >= stopping.min_tokens;

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use layouts::Arrangement;
-pub use picture::{ImageFile, PictureError, unpack_picture};
+pub use picture::{ImageFile, PictureError, is_pdf, serve_parent, unpack_picture};
 pub use prompter::Prompter;
 pub use template::ChatTemplate;
 pub use thought::{ENABLE_THINKING, ThoughtEnd};
@@ -53,12 +53,17 @@ impl Message {
 
     /// A user's question about an image file, each page of which is a picture at `detail` auto.
     pub fn about_file(file: Vec<u8>, question: &str) -> Result<Self, PictureError> {
-        let mut content = Vec::new();
-        for page in ImageFile::pages(file, ImageFile::MOST_PIXELS)? {
-            content.push(Content::Image(Picture::Encoded(page?), Detail::Auto));
+        let pages = ImageFile::pages(file, ImageFile::MOST_PIXELS)?;
+        Ok(Self::about_pages(pages.collect::<Result<_, _>>()?, question))
+    }
+
+    pub fn about_pages(pages: Vec<ImageFile>, question: &str) -> Self {
+        let pictures =
+            pages.into_iter().map(|page| Content::Image(Picture::Encoded(page), Detail::Auto));
+        Self {
+            role: Role::User,
+            content: pictures.chain([Content::Text(question.into())]).collect(),
         }
-        content.push(Content::Text(question.into()));
-        Ok(Self { role: Role::User, content })
     }
 }
 
@@ -105,6 +110,12 @@ pub enum Detail {
     High,
     #[default]
     Auto,
+    /// As `Auto`, within the bounds that Qwen's users give. A `fewest` of zero leaves the model's own.
+    #[serde(skip)]
+    Pixels {
+        fewest: u32,
+        most: u32,
+    },
 }
 
 pub struct Prompt {

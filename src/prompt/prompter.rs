@@ -5,7 +5,7 @@ use std::sync::Arc;
 use image::RgbImage;
 
 use super::dialogue::{Abilities, Dialogue};
-use super::layouts::{Arrangement, Cut, ImageLayout};
+use super::layouts::{Arrangement, Cut, ImageLayout, arrange_in_parts, scale_for_page};
 use super::template::Piece;
 use super::{
     CallStyle, ChatTemplate, Content, Detail, Message, Notation, Picture, PictureError, Prompt,
@@ -117,10 +117,18 @@ impl Prompter {
         detail: Detail,
     ) -> Result<Arc<Arrangement>, PictureError> {
         let placeholder = self.vocabulary.text(self.vocabulary.placeholder);
-        let arrange = |pixels: &_| self.layout.arrange(pixels, detail, &placeholder).map(Arc::new);
+        let layout = &*self.layout;
+        let arrange = |pixels: &_| {
+            arrange_in_parts(layout, pixels, detail, &placeholder, self.context_length)
+                .map(Arc::new)
+        };
         match picture {
             Picture::Pixels(pixels) => arrange(pixels),
-            Picture::Encoded(file) => arrange(&file.unpack()?),
+            Picture::Encoded(file) => {
+                let scale =
+                    file.nominal_size().map_or(1.0, |size| scale_for_page(layout, size, detail));
+                arrange(&file.unpack_at(scale)?)
+            }
             Picture::Arranged(known) => Ok(known.clone()),
         }
     }

@@ -127,8 +127,8 @@ fn a_killed_run_resumes_and_a_formula_stays_text() {
     assert_eq!(journal(), format!("{settings}\n{entry}\n"));
 
     desk.run(&command, 0);
-    let expected = "\u{feff}file,caption,objects,doubted,removed,error,status\n\
-                    '=1+1.png,\"'=HYPERLINK(\"\"x\"\"),\né\",,,,,unchecked\nslow.png,";
+    let expected = "\u{feff}file,caption,objects,doubted,removed,error,status,finish_reason,page\n\
+                    '=1+1.png,\"'=HYPERLINK(\"\"x\"\"),\né\",,,,,unchecked,length,\nslow.png,";
     assert!(desk.read("out.csv").starts_with(expected), "{}", desk.read("out.csv"));
     assert!(!desk.path("out.csv.partial").exists());
     assert_has(&desk.run(&command, 0), "2 photos had their captions already");
@@ -221,7 +221,7 @@ fn photos_that_could_not_be_read_are_tried_again_and_lose_no_caption() {
     let desk = desk();
     let command = format!("caption a.png b.png c.png {MODEL} --max-tokens 5 --out c.jsonl");
     desk.write("a.png", picture("one")).write("b.png", picture("two"));
-    assert_has(&desk.run(&command, 3), "1 of 3 files could not be described");
+    assert_has(&desk.run(&command, 3), "1 of 3 files or pages could not be described");
     let before = rows(&desk, "c.jsonl");
     assert_has(before[2]["error"].as_str().unwrap(), "No such file");
 

@@ -201,7 +201,7 @@ fn a_folder_becomes_a_table_with_a_confidence_for_each_field() {
     let expected = expected.into_iter().flat_map(|(name, value, confidence)| {
         [(name.to_owned(), value.to_owned()), (format!("{name} confidence"), confidence)]
     });
-    let actual = header.iter().zip(&cells).skip(7).map(|(title, cell)| (title.into(), cell.into()));
+    let actual = header.iter().zip(&cells).skip(9).map(|(title, cell)| (title.into(), cell.into()));
     assert_eq!(Vec::from_iter(actual), Vec::from_iter(expected));
     assert_has(&desk.run(command, 0), &format!("shop/name: A1 ({})", confidence(2)));
     assert_has(&desk.run(&format!("{command} --max-tokens 3"), 1), "longer than --max-tokens");

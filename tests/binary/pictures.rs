@@ -40,7 +40,7 @@ fn what_cannot_be_read_is_named() {
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
         (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "it is AVIF"),
         (b"<?xml version=\"1.0\"?>\n<svg/>", "it is SVG"),
-        (b"%PDF-1.7\n", "it is a PDF"),
+        (b"\xff\x0a\0\0", "it is JPEG XL"),
         (b"\xff\xd8\xff\xe0\0\x10JFIF", "cut short"),
         (b"", "not a JPEG, PNG"),
     ] {

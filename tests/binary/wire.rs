@@ -170,7 +170,11 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (json!({"messages": [{"role": "function"}]}), "messages[0]", "Use `tools`"),
         (json!({"messages": [{"role": "robot"}]}), "messages[0].role", "`assistant`"),
         (user(json!(5)), "messages[0].content", "a string or a list"),
-        (user(json!([{"type": "file"}])), "messages[0].content[0].type", "not `file`"),
+        (
+            user(json!([{"type": "input_audio"}])),
+            "messages[0].content[0].type",
+            "not `input_audio`",
+        ),
         (
             user(json!([image_part(png, "huge")])),
             "messages[0].content[0].image_url.detail",

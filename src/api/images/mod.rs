@@ -8,7 +8,7 @@ use url::Url;
 
 use super::Settings;
 use super::error::ApiError;
-use crate::prompt::ImageFile;
+use crate::prompt::{ImageFile, is_pdf};
 pub use fetch::Fetcher;
 
 const LONGEST_URL: usize = 32 << 10;
@@ -41,6 +41,10 @@ impl Image {
             (Some(Url::parse(url).map_err(|error| refuse(&error))?), Vec::new())
         };
         Ok(Self { param, url, bytes })
+    }
+
+    pub fn is_pdf(&self) -> bool {
+        is_pdf(&self.bytes)
     }
 }
 

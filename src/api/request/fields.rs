@@ -67,6 +67,7 @@ pub struct Fields {
     limit: Option<(&'static str, Limit)>,
     min_tokens: Option<usize>,
     ignore_eos: Option<bool>,
+    skip_special_tokens: Option<bool>,
     stop: Option<Stop>,
     stop_token_ids: Option<Vec<u32>>,
 }
@@ -277,6 +278,7 @@ impl Fields {
             tokens,
             strings: self.stop_strings()?,
             ends_loops: usual.ends_loops && ends_by_itself,
+            spells_special: self.skip_special_tokens == Some(false),
         })
     }
 

@@ -13,7 +13,7 @@ pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
     const NO_SUCH_SAMPLER: &str =
         "this server samples by `temperature`, `top_k`, `top_p` and `min_p`";
     // The fields, their values that ask for nothing, and the reason for refusing the rest.
-    let unsupported: [(&str, &[Value], &str); 22] = [
+    let unsupported: [(&str, &[Value], &str); 21] = [
         ("functions", &[json!([])], OLD_FUNCTIONS),
         ("function_call", &[json!("none"), json!("auto")], OLD_FUNCTIONS),
         (
@@ -38,7 +38,6 @@ pub fn refuse(fields: &Map<String, Value>) -> Result<(), ApiError> {
             &[json!([]), json!({})],
             NOT_OFFERED,
         ),
-        ("skip_special_tokens", &[json!(true)], "this server leaves special tokens out"),
         ("reasoning_format", &[json!("auto"), json!("deepseek")], "a thought has its own field"),
         ("truncation", &[json!("disabled")], "this server never cuts a prompt"),
         ("best_of", &[json!(1)], NOT_OFFERED),

@@ -1,6 +1,7 @@
 //! How each family cuts and resizes a picture, with its reference processor's rounding.
 
 mod native;
+mod parts;
 mod resize;
 mod square;
 mod tiling;
@@ -11,12 +12,13 @@ use image::RgbImage;
 
 use super::{Detail, PictureError};
 pub use native::Native;
+pub use parts::{arrange_in_parts, scale_for_page};
 pub use resize::{Resampling, resize};
 pub use square::{Fit, Square};
 pub use tiling::Tiling;
 
 /// Width and height.
-type Size = (u32, u32);
+pub type Size = (u32, u32);
 
 pub trait ImageLayout: Send + Sync + 'static {
     /// `placeholder` is the special token that stands for a picture in the chat template, and for
@@ -27,6 +29,12 @@ pub trait ImageLayout: Send + Sync + 'static {
         detail: Detail,
         placeholder: &str,
     ) -> Result<Arrangement, PictureError>;
+
+    /// The largest scale of a picture of this size that the model has any use for.
+    fn useful_scale(&self, size: Size, detail: Detail) -> f64;
+
+    /// What stands between the parts of a long picture. `None` if the model cannot read one in parts.
+    fn between_parts(&self) -> Option<&'static str>;
 }
 
 pub struct Arrangement {

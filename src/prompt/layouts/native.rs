@@ -30,12 +30,7 @@ impl ImageLayout for Native {
         if width.max(height) > THINNEST * width.min(height) {
             return Err(PictureError::TooThin(THINNEST));
         }
-        let most = if detail == Detail::Low {
-            self.most_pixels.min(LOW_DETAIL_PIXELS)
-        } else {
-            self.most_pixels
-        };
-        let (columns, rows) = self.tokens((width, height), most);
+        let (columns, rows) = self.tokens((width, height), detail);
         let pixels = resize(
             picture,
             (columns * self.token_side, rows * self.token_side),
@@ -47,14 +42,33 @@ impl ImageLayout for Native {
             placeholder,
         ))
     }
+
+    fn useful_scale(&self, (width, height): Size, detail: Detail) -> f64 {
+        (self.bounds(detail)[1] / f64::from(width) / f64::from(height)).sqrt()
+    }
+
+    fn between_parts(&self) -> Option<&'static str> {
+        Some("<|vision_end|><|vision_start|>")
+    }
 }
 
 impl Native {
-    fn tokens(&self, (width, height): Size, most: u64) -> Size {
+    /// The fewest pixels and the most.
+    fn bounds(&self, detail: Detail) -> [f64; 2] {
+        let (fewest, most) = match detail {
+            Detail::Low => (self.fewest_pixels, LOW_DETAIL_PIXELS),
+            Detail::Pixels { fewest: 0, most } => (self.fewest_pixels, most.into()),
+            Detail::Pixels { fewest, most } => (fewest.into(), most.into()),
+            Detail::Auto | Detail::High => (self.fewest_pixels, self.most_pixels),
+        };
+        let most = most.min(self.most_pixels);
+        [fewest.min(most), most].map(|pixels| pixels as f64)
+    }
+
+    fn tokens(&self, (width, height): Size, detail: Detail) -> Size {
         let sides = [width, height].map(f64::from);
         let token = f64::from(self.token_side);
-        let fewest = self.fewest_pixels.min(most) as f64;
-        let most = most as f64;
+        let [fewest, most] = self.bounds(detail);
         let rounded = sides.map(|side| (side / token).round_ties_even());
         let area = sides[0] * sides[1];
         let rounded_area = rounded[0] * rounded[1] * token * token;

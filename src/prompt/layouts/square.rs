@@ -3,7 +3,7 @@
 use image::{RgbImage, imageops};
 
 use super::resize::{Resampling, resize, resize_and_crop};
-use super::{Arrangement, Cut, ImageLayout};
+use super::{Arrangement, Cut, ImageLayout, Size};
 use crate::prompt::{Detail, PictureError};
 
 pub struct Square {
@@ -73,5 +73,14 @@ impl ImageLayout for Square {
             }
         };
         Ok(Arrangement::whole(Cut::new(pixels, self.tokens, None), placeholder))
+    }
+
+    fn useful_scale(&self, (width, height): Size, _: Detail) -> f64 {
+        let filled = if let Fit::Crop = self.fit { width.min(height) } else { width.max(height) };
+        f64::from(self.side) / f64::from(filled)
+    }
+
+    fn between_parts(&self) -> Option<&'static str> {
+        None
     }
 }

@@ -50,6 +50,18 @@ impl ImageLayout for Tiling {
         let cut = |pixels| Cut::new(pixels, self.tokens_per_tile, None);
         Ok(Arrangement { text, cuts: tiles.into_iter().map(cut).collect() })
     }
+
+    fn useful_scale(&self, (width, height): Size, detail: Detail) -> f64 {
+        let most = f64::from(self.longest_side) / f64::from(width.max(height));
+        match detail == Detail::Low || !self.splits {
+            true => most.min(f64::from(self.tile_side) / f64::from(width.min(height))),
+            false => most,
+        }
+    }
+
+    fn between_parts(&self) -> Option<&'static str> {
+        Some("")
+    }
 }
 
 impl Tiling {
@@ -58,6 +70,14 @@ impl Tiling {
         let whole_tiles = |side: u32| side.max(1).next_multiple_of(self.tile_side);
         let long_side = match detail {
             Detail::Auto => whole_tiles(picture.0.max(picture.1)).min(self.longest_side),
+            Detail::Pixels { fewest, most } => {
+                let area = f64::from(picture.0) * f64::from(picture.1);
+                let scale = (area.max(fewest.into()).min(most.into()) / area).sqrt();
+                whole_tiles(
+                    (f64::from(picture.0.max(picture.1)) * scale).min(self.longest_side.into())
+                        as u32,
+                )
+            }
             Detail::Low | Detail::High => self.longest_side,
         };
         let scaled = with_long_side(picture, long_side, |short| short.next_multiple_of(2).max(1));

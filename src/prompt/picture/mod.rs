@@ -1,5 +1,8 @@
-//! Reads an image file as a viewer would show it.
+//! The one step from a file's bytes to its pages, as upright sRGB pixels.
 
+mod jpeg;
+mod pdf;
+mod profile;
 #[cfg(test)]
 mod tests;
 mod tiff;
@@ -11,12 +14,20 @@ use std::sync::Arc;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
 
+use super::layouts::Size;
+pub use pdf::{is_pdf, serve_parent};
+
+const MOST_PAGES: usize = 4096;
+
+/// A PDF's page is drawn with no more pixels.
+const MOST_DRAWN_PIXELS: f64 = 32e6;
+
 /// JPEG's own limit. The resizer's tables grow with a side, however thin the picture is.
 const LONGEST_SIDE: u32 = 65_535;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PictureError {
-    #[error("it is not a JPEG, PNG, WebP, GIF, BMP or TIFF file")]
+    #[error("it is not a JPEG, PNG, WebP, GIF, BMP, TIFF or PDF file")]
     Format,
     #[error("it is {0}, which this server does not read. Convert it to JPEG or PNG")]
     OtherFormat(&'static str),
@@ -24,6 +35,12 @@ pub enum PictureError {
     Size(u32, u32, u64),
     #[error("one side is more than {0} times the other, which this model cannot read")]
     TooThin(u32),
+    #[error("it is too long for this model to read. Cut it into parts, or send it at `detail` low")]
+    TooLong,
+    #[error(transparent)]
+    Pdf(#[from] pdf::Fault),
+    #[error("the process that reads PDF files cannot be started: {0}")]
+    NoChild(std::io::Error),
     #[error("the JPEG file is cut short")]
     CutShort,
     #[error("it has more pages than the {0} that can be read here")]
@@ -36,19 +53,31 @@ pub enum PictureError {
     Unreadable(#[from] ImageError),
 }
 
-/// A file, or one page of a TIFF file, whose header is sound and within the limits.
+/// A file, or one page of a TIFF or PDF file, whose header is sound and within the limits.
 #[derive(Clone)]
 pub struct ImageFile {
+    /// As many as are unpacked.
     pub pixels: u64,
     /// Its width and height before it is turned upright.
     pub stored_size: (u32, u32),
     pub unpacked_bytes: u64,
     bytes: Arc<Vec<u8>>,
-    page: Option<tiff::Page>,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    Whole,
+    /// A JPEG file of more than [`ImageFile::MOST_PIXELS`], which is decoded at a smaller size.
+    Reduced,
+    Tiff(tiff::Page),
+    /// A page's index, and its nominal size.
+    Pdf(usize, Size),
 }
 
 impl ImageFile {
-    /// Above a 108-megapixel phone camera.
+    /// Above a 108-megapixel phone camera. A JPEG file that has more counts as half, which lets in a
+    /// 200-megapixel one.
     pub const MOST_PIXELS: u64 = 128_000_000;
 
     /// A file that has to be one picture.
@@ -65,37 +94,69 @@ impl ImageFile {
         bytes: Vec<u8>,
         most_pixels: u64,
     ) -> Result<impl ExactSizeIterator<Item = Result<Self, PictureError>>, PictureError> {
-        if bytes.starts_with(b"\xff\xd8\xff") && !jpeg_has_end(&bytes) {
+        if jpeg::is_jpeg(&bytes) && !jpeg::has_end(&bytes) {
             return Err(PictureError::CutShort);
         }
-        let pages = match tiff::is_tiff(&bytes) {
-            true => guarded(|| tiff::pages(&bytes))?.into_iter().map(Some).collect(),
-            false => vec![None],
+        let sources = if tiff::is_tiff(&bytes) {
+            guarded(|| tiff::pages(&bytes))?.into_iter().map(Source::Tiff).collect()
+        } else if is_pdf(&bytes) {
+            (0..).zip(pdf::sizes(&bytes)?).map(|(index, size)| Source::Pdf(index, size)).collect()
+        } else {
+            vec![Source::Whole]
         };
         let bytes = Arc::new(bytes);
-        let open = move |page| guarded(|| Self::read_header(bytes.clone(), page, most_pixels));
-        Ok(pages.into_iter().map(open))
+        let open = move |source| guarded(|| Self::read_header(bytes.clone(), source, most_pixels));
+        Ok(sources.into_iter().map(open))
     }
 
     fn read_header(
         bytes: Arc<Vec<u8>>,
-        page: Option<tiff::Page>,
+        source: Source,
         most_pixels: u64,
     ) -> Result<Self, PictureError> {
-        let header = decoder(&bytes, page.as_ref())?;
-        let (width, height) = header.dimensions();
-        let unpacked_bytes = header.total_bytes();
+        let area = |(width, height): Size| u64::from(width) * u64::from(height);
+        if let Source::Pdf(_, stored_size) = source {
+            let pixels = area(drawn_size(stored_size, 1.0));
+            return Ok(Self { pixels, stored_size, unpacked_bytes: 4 * pixels, bytes, source });
+        }
+        let header = decoder(&bytes, &source)?;
+        let (stored_size @ (width, height), unpacked_bytes) =
+            (header.dimensions(), header.total_bytes());
         drop(header);
-        let pixels = u64::from(width) * u64::from(height);
+        let pixels = area(stored_size);
+        let is_reduced = jpeg::is_jpeg(&bytes) && pixels > Self::MOST_PIXELS;
         let sides_fit = [width, height].iter().all(|side| (1..=LONGEST_SIDE).contains(side));
-        if !sides_fit || pixels > most_pixels {
+        if !sides_fit || pixels >> u8::from(is_reduced) > most_pixels {
             return Err(PictureError::Size(width, height, most_pixels));
         }
-        Ok(Self { pixels, stored_size: (width, height), unpacked_bytes, bytes, page })
+        Ok(match is_reduced {
+            // A progressive file's coefficients are still held whole.
+            true => Self {
+                pixels: pixels / u64::from(jpeg::REDUCTION.pow(2)),
+                stored_size,
+                unpacked_bytes: unpacked_bytes / 2,
+                bytes,
+                source: Source::Reduced,
+            },
+            false => Self { pixels, stored_size, unpacked_bytes, bytes, source },
+        })
     }
 
-    /// Turns the picture upright, and blends transparent parts onto white.
+    /// For a page that has no pixels of its own, the size that a viewer might show it at.
+    pub fn nominal_size(&self) -> Option<Size> {
+        if let Source::Pdf(_, size) = self.source { Some(size) } else { None }
+    }
+
     pub fn unpack(&self) -> Result<RgbImage, PictureError> {
+        self.unpack_at(1.0)
+    }
+
+    /// Turns the picture upright, and blends transparent parts onto white. `scale` applies only to a
+    /// nominal size.
+    pub fn unpack_at(&self, scale: f64) -> Result<RgbImage, PictureError> {
+        if let Source::Pdf(index, size) = self.source {
+            return pdf::draw(&self.bytes, index, drawn_size(size, scale));
+        }
         // Most allocations end the process if they fail, and the rest look like a damaged file.
         self.check_memory()?;
         guarded(|| self.unpack_unguarded()).or_else(|fault| self.check_memory().and(Err(fault)))
@@ -112,27 +173,49 @@ impl ImageFile {
     }
 
     fn unpack_unguarded(&self) -> Result<RgbImage, PictureError> {
-        let mut decoder = decoder(&self.bytes, self.page.as_ref())?;
-        if self.bytes.starts_with(b"GIF") {
+        let mut decoder = decoder(&self.bytes, &self.source)?;
+        let mut limits = Limits::default();
+        if let Source::Tiff(_) = self.source {
+            // The decoder's own limit is below ours.
+            limits.max_alloc = limits.max_alloc.map(|most| most + 2 * self.unpacked_bytes);
+            decoder.set_limits(limits)?;
+        } else if self.bytes.starts_with(b"GIF") {
             // A frame has a size of its own, which the header does not limit.
-            let mut limits = Limits::default();
             limits.max_alloc = Some(2 * self.unpacked_bytes);
             decoder.set_limits(limits)?;
         }
         let orientation = orientation(&mut decoder)?;
-        let mut picture = DynamicImage::from_decoder(decoder)?;
+        let profile = decoder.icc_profile().ok().flatten();
+        let mut picture = match self.source {
+            Source::Reduced => jpeg::reduced(&self.bytes)?.into(),
+            _ => DynamicImage::from_decoder(decoder)?,
+        };
         picture.apply_orientation(orientation);
-        if !picture.has_alpha() {
-            return Ok(picture.into_rgb8());
-        }
-        let picture = picture.into_rgba8();
-        Ok(RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
-            let [red, green, blue, alpha] = picture[(x, y)].0.map(u32::from);
-            let over_white =
-                |colour: u32| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8;
-            [red, green, blue].map(over_white).into()
-        }))
+        let mut picture = over_white(picture);
+        profile.and_then(|profile| profile::convert_to_srgb(&mut picture, &profile));
+        Ok(picture)
     }
+}
+
+fn over_white(picture: DynamicImage) -> RgbImage {
+    if !picture.has_alpha() {
+        return picture.into_rgb8();
+    }
+    let picture = picture.into_rgba8();
+    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
+        let [red, green, blue, alpha] = picture[(x, y)].0.map(u32::from);
+        let blend = |colour: u32| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8;
+        [red, green, blue].map(blend).into()
+    })
+}
+
+/// A nominal size times `scale`, or less if that is past a limit.
+fn drawn_size((width, height): Size, scale: f64) -> Size {
+    let [width, height] = [width, height].map(f64::from);
+    let scale = scale
+        .min((MOST_DRAWN_PIXELS / (width * height)).sqrt())
+        .min(f64::from(LONGEST_SIDE / 2) / width.max(height));
+    [width, height].map(|side| ((side * scale).round() as u32).max(1)).into()
 }
 
 pub fn unpack_picture(bytes: &[u8]) -> Result<RgbImage, PictureError> {
@@ -158,9 +241,9 @@ fn orientation(decoder: &mut impl ImageDecoder) -> Result<Orientation, PictureEr
 
 fn decoder<'a>(
     bytes: &'a [u8],
-    page: Option<&'a tiff::Page>,
+    source: &'a Source,
 ) -> Result<Box<dyn ImageDecoder + 'a>, PictureError> {
-    if let Some(page) = page {
+    if let Source::Tiff(page) = source {
         return page.decoder(bytes);
     }
     let format = image::guess_format(bytes).ok().filter(|format| format.reading_enabled());
@@ -172,12 +255,20 @@ fn decoder<'a>(
 
 /// What people often send in place of a picture that we read.
 fn other_format(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0xff, 0x0a, ..] => return Some("JPEG XL"),
+        // Olympus's and Panasonic's.
+        [b'I', b'I', b'R' | b'U', ..] => return Some(tiff::RAW),
+        _ => {}
+    }
     let start = &bytes[..bytes.len().min(1024)];
     let marks = [
+        ("ftypcrx", tiff::RAW),
+        ("FUJIFILMCCD-RAW", tiff::RAW),
+        ("ftypjxl", "JPEG XL"),
         ("ftypavi", "AVIF"),
         ("ftyphei", "HEIC"),
         ("ftypmif1", "HEIC"),
-        ("%PDF-", "a PDF"),
         ("<html", "a web page"),
         ("<!DOCTYPE html", "a web page"),
         ("<svg", "SVG"),
@@ -185,21 +276,4 @@ fn other_format(bytes: &[u8]) -> Option<&'static str> {
     let has =
         |mark: &str| start.windows(mark.len()).any(|at| at.eq_ignore_ascii_case(mark.as_bytes()));
     marks.into_iter().find(|(mark, _)| has(mark)).map(|(_, name)| name)
-}
-
-/// Whether a JPEG file has its end marker. The image decoder would paint a missing part grey.
-/// Segments are stepped over, because a thumbnail in one has its own end marker. Checking the last
-/// bytes would not do, because other data may follow the marker.
-fn jpeg_has_end(mut bytes: &[u8]) -> bool {
-    loop {
-        let skip = match *bytes {
-            [] => return false,
-            [0xff, 0xd9, ..] => return true,
-            [0xff, 0xc0..=0xcf | 0xda..=0xfe, high, low, ..] => {
-                2 + usize::from(u16::from_be_bytes([high, low]))
-            }
-            _ => 1,
-        };
-        bytes = bytes.get(skip..).unwrap_or_default();
-    }
 }

@@ -127,3 +127,31 @@ fn a_huge_picture_is_refused_from_its_header() {
     let thread = png(&[0; 70_000], 70_000, ExtendedColorType::L8, None);
     assert!(matches!(unpack_picture(&thread), Err(PictureError::Size(70_000, 1, _))));
 }
+
+#[test]
+fn a_colour_profile_is_converted_to_srgb() {
+    let mut file = Vec::new();
+    let mut encoder = PngEncoder::new(&mut file);
+    encoder.set_icc_profile(moxcms::ColorProfile::new_pro_photo_rgb().encode().unwrap()).unwrap();
+    // Little CMS gives these in ProPhoto for the colours below.
+    encoder.write_image(&[150, 64, 33, 86, 134, 82], 2, 1, ExtendedColorType::Rgb8).unwrap();
+    let seen = unpack_picture(&file).unwrap();
+    let expected = [220, 30, 30, 40, 160, 90];
+    assert!(seen.iter().zip(expected).all(|(a, b)| a.abs_diff(b) <= 6), "{seen:?}");
+}
+
+#[test]
+fn a_raw_file_is_not_taken_for_its_thumbnail() {
+    use ::tiff::encoder::{TiffEncoder, colortype::Gray8};
+    use ::tiff::tags::Tag;
+    for tags in [&[(50706, 1u32)][..], &[(254, 1), (330, 8)]] {
+        let mut file = Cursor::new(Vec::new());
+        let mut encoder = TiffEncoder::new(&mut file).unwrap();
+        let mut thumbnail = encoder.new_image::<Gray8>(2, 2).unwrap();
+        for &(tag, value) in tags {
+            thumbnail.encoder().write_tag(Tag::from_u16_exhaustive(tag), value).unwrap();
+        }
+        thumbnail.write_data(&[0; 4]).unwrap();
+        assert!(unpack_picture(file.get_ref()).unwrap_err().to_string().contains("raw file"));
+    }
+}

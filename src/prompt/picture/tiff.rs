@@ -10,9 +10,12 @@ use tiff::TiffError;
 use tiff::decoder::Decoder;
 use tiff::tags::{ByteOrder, CompressionMethod, PhotometricInterpretation, Tag};
 
-use super::PictureError;
+use super::{MOST_PAGES, PictureError};
 
-const MOST_PAGES: usize = 4096;
+pub const RAW: &str = "a camera's raw file";
+
+const SUB_DIRECTORIES: u16 = 330;
+const DNG_VERSION: u16 = 50706;
 
 /// The bits of `NewSubfileType` that mark a smaller copy of a page, and a mask.
 const NOT_A_PAGE: u32 = 0b101;
@@ -45,6 +48,12 @@ pub fn pages(bytes: &[u8]) -> Result<Vec<Page>, PictureError> {
         }
         let kind = file.read_directory_tags(&directory).find_tag_unsigned(Tag::NewSubfileType);
         let is_page = kind.map_err(damaged)?.is_none_or(|bits: u32| bits & NOT_A_PAGE == 0);
+        // A raw file begins with a thumbnail, and keeps the sensor's data below that.
+        let has = |tag| directory.contains(Tag::from_u16_exhaustive(tag));
+        let is_canons = bytes.get(8..11) == Some(b"CR\x02");
+        if has(DNG_VERSION) || is_canons || pages.is_empty() && !is_page && has(SUB_DIRECTORIES) {
+            return Err(PictureError::OtherFormat(RAW));
+        }
         let page = Page::at(pointer.0, bytes, file.byte_order());
         if is_page {
             pages.push(page)

@@ -63,15 +63,31 @@ struct WirePart {
     refusal: Value,
     #[serde(default)]
     image_url: Value,
-    detail: Option<Detail>,
+    #[serde(default)]
+    file: Value,
     file_id: Option<String>,
+    file_data: Option<String>,
+    file_url: Option<String>,
+    detail: Option<Detail>,
+    min_pixels: Option<u64>,
+    max_pixels: Option<u64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(expecting = "a URL, or an object with `url`")]
 struct ImageUrl {
     url: String,
     detail: Option<Detail>,
+    min_pixels: Option<u64>,
+    max_pixels: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `file_data`")]
+struct File {
+    file_id: Option<String>,
+    file_data: Option<String>,
+    file_url: Option<String>,
 }
 
 /// Reads an assistant's message that is to be checked. Its text and arguments stay just as they are.
@@ -216,28 +232,70 @@ impl Messages {
     }
 
     fn part(&mut self, wire: Value, path: &str) -> Result<Part, ApiError> {
-        let WirePart { kind, text, refusal, image_url, detail, file_id } = parse(wire, path)?;
+        let part: WirePart = parse(wire, path)?;
         let field = |name| format!("{path}.{name}");
-        match kind.as_str() {
-            "text" | "input_text" | "output_text" => parse(text, &field("text")).map(Part::text),
-            "refusal" => parse(refusal, &field("refusal")).map(Part::text),
-            "input_image" if file_id.is_some() => Err(ApiError::against_rule(
-                &field("file_id"),
-                "this server stores no files. Use `image_url`",
-            )),
-            "image_url" | "input_image" => {
-                let param = field("image_url");
-                let image = match image_url {
-                    Value::String(url) => ImageUrl { url, detail: None },
-                    object => parse(object, &param)?,
-                };
-                self.images.push(Image::new(&image.url, param)?);
-                Ok(Part::Image(self.images.len() - 1, image.detail.or(detail).unwrap_or_default()))
+        let bare = |url| ImageUrl { url, ..ImageUrl::default() };
+        let (image, param) = match (part.kind.as_str(), part.image_url) {
+            ("text" | "input_text" | "output_text", _) => {
+                return parse(part.text, &field("text")).map(Part::text);
             }
-            _ => Err(ApiError::invalid(
-                &field("type"),
-                format!("a part must be text or an image, not `{kind}`"),
-            )),
+            ("refusal", _) => return parse(part.refusal, &field("refusal")).map(Part::text),
+            ("input_image", _) if part.file_id.is_some() => {
+                return Err(ApiError::against_rule(
+                    &field("file_id"),
+                    "this server stores no files. Use `image_url`",
+                ));
+            }
+            ("image_url" | "input_image", Value::String(url)) => (bare(url), field("image_url")),
+            ("image_url" | "input_image", object) => {
+                (parse(object, &field("image_url"))?, field("image_url"))
+            }
+            ("file", _) => (
+                bare(parse::<File>(part.file, &field("file"))?.url(&field("file"))?),
+                field("file"),
+            ),
+            ("input_file", _) => {
+                let file = File {
+                    file_id: part.file_id,
+                    file_data: part.file_data,
+                    file_url: part.file_url,
+                };
+                (bare(file.url(path)?), path.into())
+            }
+            (kind, _) => {
+                return Err(ApiError::invalid(
+                    &field("type"),
+                    format!("a part must be text, an image or a file, not `{kind}`"),
+                ));
+            }
+        };
+        let bound = |pixels: u64| pixels.clamp(1, u32::MAX.into()) as u32;
+        let [fewest, most] =
+            [image.min_pixels.or(part.min_pixels), image.max_pixels.or(part.max_pixels)];
+        let detail = match image.detail.or(part.detail).unwrap_or_default() {
+            detail if detail == Detail::Low || fewest.or(most).is_none() => detail,
+            _ => Detail::Pixels {
+                fewest: fewest.map_or(0, bound),
+                most: most.map_or(u32::MAX, bound),
+            },
+        };
+        self.images.push(Image::new(&image.url, param)?);
+        Ok(Part::Image(self.images.len() - 1, detail))
+    }
+}
+
+impl File {
+    /// Clients send `file_data` as a data URL, or as bare base64.
+    fn url(self, param: &str) -> Result<String, ApiError> {
+        match (self.file_data.or(self.file_url), self.file_id) {
+            (Some(url), _) if url.contains(':') => Ok(url),
+            (Some(data), _) => Ok(format!("data:;base64,{data}")),
+            (None, Some(_)) => {
+                Err(ApiError::against_rule(param, "this server stores no files. Use `file_data`"))
+            }
+            (None, None) => {
+                Err(ApiError::against_rule(param, "it needs `file_data` or `file_url`"))
+            }
         }
     }
 }
