@@ -17,7 +17,7 @@ use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
 use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
 use crate::storage::files::read_schema;
-use crate::verify::{self, Action, Verify};
+use crate::verify::{self, Action};
 
 /// The exit code of a run that described some photos, and not all.
 pub const INCOMPLETE: u8 = 3;
@@ -58,9 +58,9 @@ pub struct Args {
     #[arg(long, default_value = "mark")]
     verify: Check,
 
-    /// A claim with less confidence is doubted
-    #[arg(long, value_name = "SHARE", default_value_t = Verify::default().threshold, value_parser = fraction)]
-    threshold: f64,
+    /// A claim with less confidence is doubted [default: 0.8, or 0.6 for rewrite]
+    #[arg(long, value_name = "SHARE", value_parser = fraction)]
+    threshold: Option<f64>,
 
     /// How finely the photos are read
     #[arg(long, default_value = "auto")]
@@ -127,7 +127,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Check::Rewrite => Some(Action::Rewrite),
         Check::Off => None,
     };
-    let threshold = Some(args.threshold);
+    let threshold = args.threshold;
     let verify =
         action.map(|action| verify::Settings { threshold, ..verify::Settings::of(action) });
     let preferences = Preferences {

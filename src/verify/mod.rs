@@ -16,6 +16,7 @@ use crate::storage::files::digest;
 pub use calibration::{Calibration, Curve, Signals, Weights, log_odds_of_yes};
 pub use finder::{Finder, Mention};
 pub use names::{Name, Names};
+pub use regression::logit;
 pub use report::{
     Checked, CheckedDetail, CheckedField, CheckedPremise, DetailKind, Place, Status, Tally,
     Verdict, Verification, summary,

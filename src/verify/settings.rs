@@ -8,9 +8,6 @@ use super::{Name, Names};
 
 const MOST_OWN_OBJECTS: usize = 1000;
 
-/// Well above even odds, since one invented object costs more trust than one that goes unnamed.
-const DEFAULT_THRESHOLD: f64 = 0.8;
-
 /// A `verify` field. What it leaves out comes from the preset, or else has its default.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,6 +32,16 @@ pub struct Verify {
 pub enum Action {
     Mark,
     Rewrite,
+}
+
+impl Action {
+    /// A mark costs only a second look, so it is cautious. A rewrite loses what it wrongly doubts.
+    pub fn usual_threshold(self) -> f64 {
+        match self {
+            Self::Mark => 0.8,
+            Self::Rewrite => 0.6,
+        }
+    }
 }
 
 impl Settings {
@@ -74,9 +81,10 @@ impl Settings {
 
 impl From<Settings> for Verify {
     fn from(Settings { action, threshold, objects }: Settings) -> Self {
+        let action = action.unwrap_or(Action::Mark);
         Self {
-            action: action.unwrap_or(Action::Mark),
-            threshold: threshold.unwrap_or(DEFAULT_THRESHOLD),
+            action,
+            threshold: threshold.unwrap_or(action.usual_threshold()),
             objects: objects.unwrap_or_default(),
         }
     }

@@ -174,6 +174,13 @@ fn a_check_is_an_arm_here_and_on_a_server() {
     };
     assert_eq!(of("marked"), of("unsteered"));
     assert_ne!(of("rewritten"), of("unsteered"));
+
+    // A run keeps the threshold that it began with, whatever the default is now.
+    let resume = |verify: &str, code| {
+        desk.run(&format!(r#"eval {CHAIR} {MODEL} --arm rewritten={{"pti":false,"verify":{verify}}} --out here"#), code)
+    };
+    resume(&json!({"action": "rewrite", "objects": letters}).to_string(), 0);
+    resume(&json!({"action": "rewrite", "objects": letters, "threshold": 0.6}).to_string(), 1);
 }
 
 /// The tiny model names no labelled object, so its saved answers are replaced.

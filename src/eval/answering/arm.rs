@@ -93,6 +93,7 @@ pub struct ArmSpec {
     pub fields: Map<String, Value>,
     pub steering: Option<Steering>,
     pub extras: Extras,
+    pub names_threshold: bool,
 }
 
 impl ArmSpec {
@@ -103,6 +104,7 @@ impl ArmSpec {
             fields: Map::new(),
             steering: None,
             extras: Extras::default(),
+            names_threshold: false,
         }
     }
 
@@ -136,7 +138,7 @@ impl ArmSpec {
     /// the defaults have changed since.
     pub fn as_it_is_in(&self, run: &Run, answerer: &dyn Answerer) -> Self {
         let Some(recorded) = run.arm(&self.name) else { return self.clone() };
-        match recorded["directions"].as_str() {
+        let mut spec = match recorded["directions"].as_str() {
             // Another file may have become the default.
             Some(directions) => self.or_directions(answerer.directions_name(directions)),
             None if self.steering.is_none() && !self.extras.is_empty() => {
@@ -144,7 +146,11 @@ impl ArmSpec {
                 Self { steering: Some(Steering::Off), ..self.clone() }
             }
             None => self.clone(),
+        };
+        if let Some(verify) = spec.extras.verify.as_mut().filter(|_| !self.names_threshold) {
+            verify.threshold = recorded["verify"]["threshold"].as_f64().unwrap_or(verify.threshold);
         }
+        spec
     }
 }
 
@@ -172,13 +178,12 @@ fn parse(text: &str) -> Result<ArmSpec> {
     let mut take = |name| fields.remove(name).unwrap_or_default();
     let method = Switch::read(take("decoding"), Spec::parse).context("decoding")?;
     let verify = Switch::read(take("verify"), verify::Settings::parse).context("verify")?;
-    let extras = Extras {
-        method: method.and_then(Switch::on),
-        verify: verify.and_then(Switch::on).map(Verify::from),
-    };
+    let verify = verify.and_then(Switch::on);
+    let names_threshold = verify.as_ref().is_some_and(|verify| verify.threshold.is_some());
+    let extras = Extras { method: method.and_then(Switch::on), verify: verify.map(Verify::from) };
     let pti = fields.remove("pti");
     let steering = Steering::of_keys(serde_path_to_error::deserialize(fields.clone())?, pti)?;
-    let spec = ArmSpec { name, fields, steering, extras };
+    let spec = ArmSpec { name, fields, steering, extras, names_threshold };
     ensure!(
         !spec.is_off() || !spec.extras.is_empty(),
         "that is the unsteered arm, which always runs"

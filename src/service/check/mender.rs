@@ -12,8 +12,8 @@ use super::checker::{Checker, Judged, Passage, report};
 use crate::service::Failure;
 use crate::service::restater::Restater;
 use crate::values::spelling;
-use crate::verify::Verification;
 use crate::verify::claims::{Field, Inquiry, Kind, Rereading};
+use crate::verify::{Verification, logit};
 
 /// The most doubted fields of one choice that are looked at again. Each change is a pass over the
 /// whole text.
@@ -22,6 +22,10 @@ const MOST_CHANGES: usize = 64;
 /// A field is absent if the log-odds of its two questions add up to less. It is below even, since a
 /// model often denies small print that is there.
 const ABSENT_BELOW: f64 = -1.0;
+
+/// A second reading always agrees with itself, so it must win by this much in log-odds. With less,
+/// it broke as many values as it mended.
+const MARGIN: f64 = 1.5;
 
 /// What the grammar puts between a list's items.
 const SEPARATOR: &str = ", ";
@@ -52,7 +56,10 @@ impl Checker {
             false => self.judge(&trial, self.find(&trial)).await?,
         };
         changes.retain(|(field, change)| {
-            !is_replacement(change) || confidence(&second, field) > confidence(&first, field)
+            let margin = if field.value.is_boolean() { 0.0 } else { MARGIN };
+            let gain =
+                log_odds(&second, field).zip(log_odds(&first, field)).map(|(new, old)| new - old);
+            !is_replacement(change) || gain.is_some_and(|gain| gain > margin)
         });
 
         let (mended, removed) = self.apply(&passage, &changes);
@@ -131,8 +138,14 @@ fn fields(judged: &[Judged]) -> impl Iterator<Item = (&Field, &Judged)> {
     })
 }
 
-fn confidence(judged: &[Judged], wanted: &Field) -> Option<f64> {
-    fields(judged).find(|(field, _)| field.path == wanted.path)?.1.judgement.verdict.confidence
+fn log_odds(judged: &[Judged], wanted: &Field) -> Option<f64> {
+    fields(judged)
+        .find(|(field, _)| field.path == wanted.path)?
+        .1
+        .judgement
+        .verdict
+        .confidence
+        .map(logit)
 }
 
 fn with_separator(text: &str, item: Range<usize>) -> Range<usize> {
