@@ -79,7 +79,7 @@ fn sidecars_are_written_and_only_our_own_are_replaced() {
     desk.write("set/deep/b.txt", "Corrected");
     let mut edited = rows(&desk, "out.jsonl");
     edited[0]["caption"] = json!("A <b> & \u{7}\"c\"");
-    desk.lines("out.jsonl", edited.into_iter());
+    desk.lines("out.jsonl", edited);
     std::fs::remove_file(desk.path("set/a.png.xmp")).unwrap();
     caption(&desk, command, 0);
     assert_has(&desk.read("set/a.txt"), "A <b> &");
