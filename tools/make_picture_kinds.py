@@ -4,12 +4,19 @@ usage: python tools/make_picture_kinds.py
 
 ImageMagick and libtiff's tiffcp write the files.
 ImageMagick says which colour it shows in each quarter.
+The HEIC files, which only the binary can read, are from libheif by way of pillow-heif.
 """
 
+import itertools
 import json
 import shutil
+import struct
 import subprocess
+import tempfile
 from pathlib import Path
+
+import pillow_heif
+from PIL import Image, ImageCms
 
 OUT = Path(__file__).resolve().parents[1] / "tests/fixtures/kinds"
 QUARTERS = "-size 16x16 ( xc:{} xc:{} +append ) ( xc:{} xc:{} +append ) -append +repage -strip"
@@ -101,9 +108,47 @@ def chunk(name: bytes, contents: bytes) -> bytes:
     return name + len(contents).to_bytes(4, "little") + contents
 
 
-def quarters(path: Path) -> list[list[int]]:
+def ink_profile() -> bytes:
+    """A profile for a made-up press, whose inks are duller than CMYK's plain formula has them."""
+    lab_changes = [(-35, -25, -35), (-40, 50, -5), (-8, -5, 60), (-70, 0, 0)]
+    table = b""
+    for inks in itertools.product([0, 1], repeat=4):
+        changes = [change for ink, change in zip(inks, lab_changes, strict=True) if ink]
+        light, green_red, blue_yellow = map(sum, zip((100, 0, 0), *changes, strict=True))
+        table += bytes([max(light, 5) * 255 // 100, green_red + 128, blue_yellow + 128])
+    identity = struct.pack(">9i", *(65536 * (index % 4 == 0) for index in range(9)))
+    ramp = bytes(range(256))
+    tag = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + 4 * ramp + table + 3 * ramp
+    start = 128 + 4 + 12
+    header = struct.pack(">I4xI12s12x4s", start + len(tag), 0x02100000, b"prtrCMYKLab ", b"acsp")
+    daylight = struct.pack(">3i", 63190, 65536, 54061)
+    header = (header.ljust(68, b"\0") + daylight).ljust(128, b"\0")
+    return header + struct.pack(">I4sII", 1, b"A2B0", start, len(tag)) + tag
+
+
+def write_printed(folder: Path) -> dict[str, list[list[int]]]:
+    """CMYK files with a profile, and their colours by way of Little CMS."""
+    inks, screen = folder / "inks.icc", folder / "srgb.icc"
+    inks.write_bytes(ink_profile())
+    screen.write_bytes(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    names = {"printed.jpg": "cmyk.jpg", "printed.tiff": "cmyk.tiff"}
+    for name, plain in names.items():
+        convert(OUT / plain, "-profile", inks, OUT / name)
+    return {name: quarters(OUT / name, "-profile", screen) for name in names}
+
+
+def write_heic(folder: Path) -> None:
+    """Each has a PNG file beside it, with what libheif shows."""
+    pillow_heif.register_heif_opener()
+    for name, source in {"turned": "orientation-6.jpg", "clear": "rgba-8.png"}.items():
+        picture = Image.open(OUT / source)
+        picture.save(folder / f"{name}.heic", quality=90, chroma=444, exif=picture.getexif())
+        Image.open(folder / f"{name}.heic").save(folder / f"{name}-heic.png", exif=b"")
+
+
+def quarters(path: Path, *first: str | Path) -> list[list[int]]:
     as_shown = "-auto-orient -colorspace sRGB -background white -alpha remove -depth 8 rgb:-"
-    pixels = convert(f"{path}[0]", *as_shown.split())
+    pixels = convert(f"{path}[0]", *first, *as_shown.split())
     return [list(pixels[3 * (32 * y + x) :][:3]) for y in (8, 24) for x in (8, 24)]
 
 
@@ -122,4 +167,7 @@ if __name__ == "__main__":
     webp, jpeg = ((OUT / name).read_bytes() for name in ("lossy.webp", "orientation-6.jpg"))
     (OUT / "prefixed-exif.webp").write_bytes(with_prefixed_exif(webp, jpeg))
     shown["prefixed-exif.webp"] = shown["orientation-6.jpg"]
+    with tempfile.TemporaryDirectory() as folder:
+        shown |= write_printed(Path(folder))
+    write_heic(OUT.with_name("pictures"))
     OUT.with_suffix(".json").write_text(json.dumps(shown) + "\n")

@@ -98,7 +98,7 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
         body = off_thread(app, decompressing, 1, unpack).await?;
         ticket.add(body.len())?;
     }
-    let ((mut validated, mut input), rest) = off_thread(app, parsing, 1, move |app| {
+    let ((mut validated, mut input), rest) = in_turn(app, move |app| {
         let (asked, rest) = read(body::parse(&body, &app.settings)?, &app.settings)?;
         Ok((validate(app, asked, key.as_ref())?, rest))
     })
@@ -117,7 +117,7 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     let given = input.messages().map(|own| std::mem::take(&mut own.images));
     let mut given = given.unwrap_or_default();
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
-    let queue = if given.iter().any(Image::is_pdf) { listing } else { parsing };
+    let queue = if given.iter().any(Image::needs_child) { listing } else { parsing };
     let files = off_thread(app, queue, 1, |app| images::open(given, &app.settings)).await?;
 
     let param = validated.param;
@@ -134,7 +134,15 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
             read(service, &validated).map_err(|error| refuse(error.into(), param, service))?;
         finish(app, validated, conversation, ticket)
     };
-    Ok((off_thread(app, parsing, 1, finish).await?, rest))
+    Ok((in_turn(app, finish).await?, rest))
+}
+
+/// Does work on a request's text, in its turn among those that are being parsed.
+pub async fn in_turn<T: Send + 'static>(
+    app: &Arc<App>,
+    work: impl FnOnce(&App) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    off_thread(app, &app.queues.parsing, 1, work).await
 }
 
 /// Cuts the pictures into tiles. Each queues by itself, so that the pages of a long file take turns

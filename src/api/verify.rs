@@ -10,7 +10,7 @@ use super::admission::Ticket;
 use super::delivery::Delivery;
 use super::error::ApiError;
 use super::log::RequestLog;
-use super::prepare::prepare;
+use super::prepare::{in_turn, prepare};
 use super::request::{Asked, read_answer};
 use super::start::{Reply, Validated, refuse};
 use super::{App, Settings, chat};
@@ -29,10 +29,11 @@ pub async fn verify(
     let is_json = job.options.grammar.as_ref().and_then(Grammar::json).is_some();
     let arguments = given.calls.iter().map(|call| &call.arguments);
     arguments.chain(is_json.then_some(&given.text)).try_for_each(|text| check_json(text))?;
-    let service = app.loaded()?.clone();
-    let checking = tokio::task::spawn_blocking(|| job.verify(given, Arc::new(ticket))).await;
-    let answer = checking.map_err(|_| ApiError::internal("the request could not be prepared"))?;
-    let answer = answer.map_err(|refusal| refuse(refusal, MESSAGES, &service))?;
+    let start = |app: &App| {
+        let service = app.loaded()?;
+        job.verify(given, Arc::new(ticket)).map_err(|refusal| refuse(refusal, MESSAGES, service))
+    };
+    let answer = in_turn(&app, start).await?;
     let (choices, totals) = Delivery::new(app, answer, &reply, log).gather().await?;
     Ok(Json(json!({
         "model": reply.model,

@@ -8,10 +8,11 @@ mod output;
 mod photos;
 mod record;
 mod sidecars;
+mod subject;
 mod table;
 mod terminal;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -20,10 +21,9 @@ use serde_json::{Map, Value, json};
 use tokio::sync::Semaphore;
 
 use crate::grammar::Grammar;
-use crate::prompt::{ImageFile, Message, is_pdf};
 use crate::service::{self, Answer, Limit, Options, Preferences, Service};
 use crate::storage::Settings;
-use crate::storage::files::{digest, has_extension};
+use crate::storage::files::digest;
 use crate::support::parallel::in_parallel;
 use crate::support::progress::Progress;
 use crate::verify::Verification;
@@ -33,6 +33,7 @@ pub use given::read_captions;
 use output::Output;
 pub use photos::{find_photos, find_pictures};
 pub use sidecars::{Sidecar, Sidecars};
+use subject::{Contents, Subject};
 
 pub struct Captioner {
     pub service: Arc<Service>,
@@ -40,13 +41,6 @@ pub struct Captioner {
     pub preferences: Preferences,
     /// Set if each answer is to be JSON.
     pub schema: Option<(Map<String, Value>, Grammar)>,
-}
-
-/// A file, or one page of a PDF, which gets one row.
-struct Subject<'a> {
-    path: &'a Path,
-    /// Counted from 1.
-    page: Option<usize>,
 }
 
 /// What is said of one subject.
@@ -145,10 +139,11 @@ impl Captioner {
     /// ends the run.
     async fn describe(
         &self,
-        &Subject { path, page }: &Subject<'_>,
+        subject: &Subject<'_>,
         out: Option<&CaptionFile>,
         permits: &Permits,
     ) -> Result<Outcome> {
+        let (path, page) = (subject.path, subject.page());
         let row = |digest: Option<&str>| {
             let file = out.map_or(photos::spelt(path), |out| out.name(path, digest));
             Row { file, page, ..Row::default() }
@@ -158,11 +153,10 @@ impl Captioner {
         };
         let _under_way = permits.pages.acquire_many(page.is_some().into()).await;
         let permit = permits.reading.acquire().await;
-        let photo = match photos::read(path) {
-            Ok(photo) => photo,
+        let (contents, digest) = match subject.read() {
+            Ok(read) => read,
             Err(cause) => return failed(row(None), cause),
         };
-        let digest = digest(&photo);
         let row = row(Some(&digest));
         if let Some(caption) = out.and_then(|out| out.current(&row.file, page, &digest)) {
             return Ok(Outcome::UpToDate(Row { caption: caption.into(), ..row }, digest));
@@ -170,7 +164,7 @@ impl Captioner {
         if let Some(saved) = out.and_then(|out| out.saved(&digest, page)) {
             return Ok(Outcome::Described(Row { file: row.file, ..saved.clone() }, digest));
         }
-        let answer = match self.start(photo, page) {
+        let answer = match self.start(contents) {
             Ok(answer) => answer,
             Err(cause) => return failed(row, cause),
         };
@@ -192,30 +186,10 @@ impl Captioner {
         Ok(Outcome::Described(row, digest))
     }
 
-    fn start(&self, file: Vec<u8>, page: Option<usize>) -> Result<Answer> {
+    fn start(&self, contents: Contents) -> Result<Answer> {
         let options = self.options()?;
-        let message = match page {
-            None => Message::about_file(file, &self.prompt)?,
-            Some(page) => {
-                let found = ImageFile::pages(file, ImageFile::MOST_PIXELS)?.nth(page - 1);
-                Message::about_pages(vec![found.context("the file has changed")??], &self.prompt)
-            }
-        };
+        let message = contents.into_message(&self.prompt)?;
         let conversation = self.service.read(vec![message], &options)?;
         Ok(self.service.prepare(&conversation, options, &self.service.catalog())?.start_alone())
-    }
-}
-
-impl<'a> Subject<'a> {
-    /// A PDF that cannot be opened is one subject, whose row will say why.
-    fn all_in(path: &'a Path) -> Vec<Self> {
-        let count = || {
-            let file = photos::read(path).ok().filter(|file| is_pdf(file))?;
-            Some(ImageFile::pages(file, ImageFile::MOST_PIXELS).ok()?.len())
-        };
-        match has_extension(path, "pdf").then(count).flatten() {
-            Some(count) => (1..=count).map(|page| Self { path, page: Some(page) }).collect(),
-            None => vec![Self { path, page: None }],
-        }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 
+use super::sidecars::Captioned;
 use super::{CaptionFile, Outcome, Row, Sidecars, Subject, terminal};
 use crate::engine::FinishReason;
 
@@ -61,14 +62,15 @@ impl Output {
             tracing::warn!("{cut} captions were cut short, by --max-tokens or because they looped");
         }
         let paths = subjects.iter().map(|subject| subject.path);
-        let captioned =
-            paths.clone().zip(outcomes.values()).filter_map(|(path, outcome)| match outcome {
-                Outcome::Described(row, _) | Outcome::UpToDate(row, _) if row.page.is_none() => {
-                    Some((path, row))
-                }
-                _ => None,
-            });
-        let captioned = Vec::from_iter(captioned.map(|(path, row)| (path, row.clone())));
+        let captioned = paths.clone().zip(outcomes.values()).filter_map(|(photo, outcome)| {
+            let (Outcome::Described(row, _) | Outcome::UpToDate(row, _)) = outcome else {
+                return None;
+            };
+            let is_new = matches!(outcome, Outcome::Described(..));
+            let is_wanted = row.page.is_none() && !sidecars.kinds.is_empty();
+            is_wanted.then(|| Captioned { photo, row: row.clone(), is_new })
+        });
+        let captioned = Vec::from_iter(captioned);
         // The file comes first, so that a folder that cannot be written to loses no caption.
         self.file.map(|file| file.finish(paths.zip(outcomes.into_values()))).transpose()?;
         sidecars.write(&captioned)?;

@@ -6,11 +6,10 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use walkdir::{DirEntry, WalkDir};
 
-const PHOTOS: &str = "jpg jpeg jpe jfif png webp gif bmp tif tiff";
+const PHOTOS: &str = "jpg jpeg jpe jfif png webp gif bmp tif tiff heic heif hif";
 
 /// Only PDF can be read. The others are listed so that such a file's row says so.
-const OTHER_PICTURES: &str =
-    "pdf heic heif hif avif jxl jp2 psd svg dng cr2 cr3 nef nrw arw raf orf rw2 pef srw";
+const OTHER_PICTURES: &str = "pdf avif jxl jp2 psd svg dng cr2 cr3 nef nrw arw raf orf rw2 pef srw";
 
 /// Where storage boxes and systems keep thumbnails, old versions and deleted files.
 const NOT_THE_USERS: [&str; 8] = [

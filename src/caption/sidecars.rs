@@ -31,19 +31,27 @@ pub struct Sidecars<'a> {
     pub roots: &'a [PathBuf],
 }
 
+pub(super) struct Captioned<'a> {
+    pub photo: &'a Path,
+    pub row: Row,
+    /// A row from an earlier run has no keywords, so its XMP sidecar is better than a new one.
+    pub is_new: bool,
+}
+
 impl Sidecars<'_> {
-    pub(super) fn write(&self, rows: &[(&Path, Row)]) -> Result<()> {
+    pub(super) fn write(&self, rows: &[Captioned]) -> Result<()> {
         let mut wanted = Vec::new();
-        for (photo, row) in rows {
+        for Captioned { photo, row, is_new } in rows {
             if self.kinds.contains(&Sidecar::Text) {
                 wanted.push((photo.with_extension("txt"), format!("{}\n", row.caption.trim())));
+            }
+            if !self.kinds.contains(&Sidecar::Xmp) {
+                continue;
             }
             // Photo tools take ours in place of one with the shorter name, which may hold ratings.
             let other = photo.with_extension("xmp");
             let path = if other.exists() { other } else { photo.with_added_extension("xmp") };
-            // A row from an earlier run has no keywords, so its sidecar is better than a new one.
-            let is_earlier = row.finish_reason.is_none() && path.exists();
-            if self.kinds.contains(&Sidecar::Xmp) && !is_earlier {
+            if *is_new || !path.exists() {
                 wanted.push((path, xmp(row)?));
             }
         }
@@ -100,8 +108,8 @@ fn xmp(Row { caption, verification, .. }: &Row) -> Result<String> {
     )?)
 }
 
-fn metadata(folder: &Path, rows: &[(&Path, Row)]) -> String {
-    let line = |(photo, row): &(&Path, Row)| {
+fn metadata(folder: &Path, rows: &[Captioned]) -> String {
+    let line = |Captioned { photo, row, .. }: &Captioned| {
         let name = photo.strip_prefix(folder).ok()?.to_str()?;
         Some(format!("{}\n", json!({"file_name": name, "text": row.caption.trim()})))
     };

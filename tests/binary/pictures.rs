@@ -37,7 +37,7 @@ fn what_cannot_be_read_is_named() {
     let server = Server::tiny("");
     for (bytes, cause) in [
         (&bomb.get_ref()[..], "it is 16000 x 16000"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "the HEIC file is damaged"),
         (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "it is AVIF"),
         (b"<?xml version=\"1.0\"?>\n<svg/>", "it is SVG"),
         (b"\xff\x0a\0\0", "it is JPEG XL"),
@@ -47,6 +47,24 @@ fn what_cannot_be_read_is_named() {
         assert_refused(server.ask(&user(json!([image_part(bytes, "auto")]))), 400, cause);
     }
     assert!(server.memory("VmHWM") < 200_000, "the huge picture was decoded");
+}
+
+#[test]
+fn a_heic_file_is_the_picture_that_libheif_shows() {
+    let server = Server::tiny("");
+    let request = |file: &[u8]| {
+        with(&user(json!([image_part(file, "low")])), json!({"logprobs": true, "temperature": 0}))
+    };
+    let read = |name: String| std::fs::read(fixture("pictures").join(name)).unwrap();
+    let logprob = |name| tokens_of(&server.chat(&request(&read(name))))[0].1;
+    let [turned, clear] = ["turned", "clear"].map(|name| {
+        let expected = logprob(format!("{name}-heic.png"));
+        assert!((logprob(format!("{name}.heic")) - expected).abs() < 0.01, "{name}");
+        expected
+    });
+    assert!((turned - clear).abs() > 0.03, "the model does not tell these pictures apart");
+    let whole = read("turned.heic".into());
+    assert_refused(server.ask(&request(&whole[..whole.len() - 20])), 400, "cut short");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use url::Url;
 
 use super::Settings;
 use super::error::ApiError;
-use crate::prompt::{ImageFile, is_pdf};
+use crate::prompt::ImageFile;
 pub use fetch::Fetcher;
 
 const LONGEST_URL: usize = 32 << 10;
@@ -43,8 +43,8 @@ impl Image {
         Ok(Self { param, url, bytes })
     }
 
-    pub fn is_pdf(&self) -> bool {
-        is_pdf(&self.bytes)
+    pub fn needs_child(&self) -> bool {
+        ImageFile::needs_child(&self.bytes)
     }
 }
 

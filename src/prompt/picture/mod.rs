@@ -1,5 +1,7 @@
 //! The one step from a file's bytes to its pages, as upright sRGB pixels.
 
+mod child;
+mod heic;
 mod jpeg;
 mod pdf;
 mod profile;
@@ -15,19 +17,26 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
 
 use super::layouts::Size;
-pub use pdf::{is_pdf, serve_parent};
+use child::Job;
+pub use child::serve_parent;
+use heic::is_heic;
+pub use pdf::is_pdf;
+use profile::Profile;
 
 const MOST_PAGES: usize = 4096;
 
 /// A PDF's page is drawn with no more pixels.
 const MOST_DRAWN_PIXELS: f64 = 32e6;
 
+/// Each side of a phone's largest photos is divided by this as they are decoded.
+const REDUCTION: u32 = 4;
+
 /// JPEG's own limit. The resizer's tables grow with a side, however thin the picture is.
 const LONGEST_SIDE: u32 = 65_535;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PictureError {
-    #[error("it is not a JPEG, PNG, WebP, GIF, BMP, TIFF or PDF file")]
+    #[error("it is not a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or PDF file")]
     Format,
     #[error("it is {0}, which this server does not read. Convert it to JPEG or PNG")]
     OtherFormat(&'static str),
@@ -37,9 +46,10 @@ pub enum PictureError {
     TooThin(u32),
     #[error("it is too long for this model to read. Cut it into parts, or send it at `detail` low")]
     TooLong,
-    #[error(transparent)]
-    Pdf(#[from] pdf::Fault),
-    #[error("the process that reads PDF files cannot be started: {0}")]
+    /// In the child process's words.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the process that reads PDF and HEIC files cannot be started: {0}")]
     NoChild(std::io::Error),
     #[error("the JPEG file is cut short")]
     CutShort,
@@ -63,21 +73,22 @@ pub struct ImageFile {
     pub unpacked_bytes: u64,
     bytes: Arc<Vec<u8>>,
     source: Source,
+    /// Whether it has more than [`ImageFile::MOST_PIXELS`], and so is decoded at a smaller size.
+    is_reduced: bool,
 }
 
 #[derive(Clone)]
 enum Source {
     Whole,
-    /// A JPEG file of more than [`ImageFile::MOST_PIXELS`], which is decoded at a smaller size.
-    Reduced,
+    Heic(Size),
     Tiff(tiff::Page),
     /// A page's index, and its nominal size.
     Pdf(usize, Size),
 }
 
 impl ImageFile {
-    /// Above a 108-megapixel phone camera. A JPEG file that has more counts as half, which lets in a
-    /// 200-megapixel one.
+    /// Above a 108-megapixel phone camera. A JPEG or HEIC file that has more counts as half, which lets
+    /// in a 200-megapixel one.
     pub const MOST_PIXELS: u64 = 128_000_000;
 
     /// A file that has to be one picture.
@@ -100,7 +111,10 @@ impl ImageFile {
         let sources = if tiff::is_tiff(&bytes) {
             guarded(|| tiff::pages(&bytes))?.into_iter().map(Source::Tiff).collect()
         } else if is_pdf(&bytes) {
-            (0..).zip(pdf::sizes(&bytes)?).map(|(index, size)| Source::Pdf(index, size)).collect()
+            let sizes = Job::ListPdf.sizes(&bytes)?;
+            (0..).zip(sizes).map(|(index, size)| Source::Pdf(index, size)).collect()
+        } else if is_heic(&bytes) {
+            Job::MeasureHeic.sizes(&bytes)?.into_iter().map(Source::Heic).collect()
         } else {
             vec![Source::Whole]
         };
@@ -117,29 +131,38 @@ impl ImageFile {
         let area = |(width, height): Size| u64::from(width) * u64::from(height);
         if let Source::Pdf(_, stored_size) = source {
             let pixels = area(drawn_size(stored_size, 1.0));
-            return Ok(Self { pixels, stored_size, unpacked_bytes: 4 * pixels, bytes, source });
+            let unpacked_bytes = 4 * pixels;
+            return Ok(Self {
+                pixels,
+                stored_size,
+                unpacked_bytes,
+                bytes,
+                source,
+                is_reduced: false,
+            });
         }
-        let header = decoder(&bytes, &source)?;
-        let (stored_size @ (width, height), unpacked_bytes) =
-            (header.dimensions(), header.total_bytes());
-        drop(header);
-        let pixels = area(stored_size);
-        let is_reduced = jpeg::is_jpeg(&bytes) && pixels > Self::MOST_PIXELS;
+        let (stored_size @ (width, height), mut unpacked_bytes) = match source {
+            Source::Heic(size) => (size, 4 * area(size)),
+            _ => decoder(&bytes, &source)
+                .map(|header| (header.dimensions(), header.total_bytes()))?,
+        };
+        let mut pixels = area(stored_size);
+        let is_reduced = (jpeg::is_jpeg(&bytes) || is_heic(&bytes)) && pixels > Self::MOST_PIXELS;
         let sides_fit = [width, height].iter().all(|side| (1..=LONGEST_SIDE).contains(side));
         if !sides_fit || pixels >> u8::from(is_reduced) > most_pixels {
             return Err(PictureError::Size(width, height, most_pixels));
         }
-        Ok(match is_reduced {
-            // A progressive file's coefficients are still held whole.
-            true => Self {
-                pixels: pixels / u64::from(jpeg::REDUCTION.pow(2)),
-                stored_size,
-                unpacked_bytes: unpacked_bytes / 2,
-                bytes,
-                source: Source::Reduced,
-            },
-            false => Self { pixels, stored_size, unpacked_bytes, bytes, source },
-        })
+        if is_reduced {
+            pixels /= u64::from(REDUCTION.pow(2));
+            // A progressive JPEG file's coefficients are still held whole.
+            unpacked_bytes /= 2;
+        }
+        Ok(Self { pixels, stored_size, unpacked_bytes, bytes, source, is_reduced })
+    }
+
+    /// Whether even the file's header is read in a child process, which may take seconds.
+    pub fn needs_child(bytes: &[u8]) -> bool {
+        is_pdf(bytes) || is_heic(bytes)
     }
 
     /// For a page that has no pixels of its own, the size that a viewer might show it at.
@@ -154,12 +177,19 @@ impl ImageFile {
     /// Turns the picture upright, and blends transparent parts onto white. `scale` applies only to a
     /// nominal size.
     pub fn unpack_at(&self, scale: f64) -> Result<RgbImage, PictureError> {
-        if let Source::Pdf(index, size) = self.source {
-            return pdf::draw(&self.bytes, index, drawn_size(size, scale));
-        }
-        // Most allocations end the process if they fail, and the rest look like a damaged file.
-        self.check_memory()?;
-        guarded(|| self.unpack_unguarded()).or_else(|fault| self.check_memory().and(Err(fault)))
+        let job = match self.source {
+            Source::Pdf(page, size) => Job::DrawPdf { page, size: drawn_size(size, scale) },
+            Source::Heic(_) => {
+                Job::DecodeHeic { reduction: if self.is_reduced { REDUCTION } else { 1 } }
+            }
+            Source::Whole | Source::Tiff(_) => {
+                // Most allocations end the process if they fail, and the rest look like damage.
+                self.check_memory()?;
+                return guarded(|| self.unpack_unguarded())
+                    .or_else(|fault| self.check_memory().and(Err(fault)));
+            }
+        };
+        job.picture(&self.bytes)
     }
 
     /// There must be room for the picture, and for a turned or converted copy.
@@ -174,6 +204,8 @@ impl ImageFile {
 
     fn unpack_unguarded(&self) -> Result<RgbImage, PictureError> {
         let mut decoder = decoder(&self.bytes, &self.source)?;
+        // It is read first, since the TIFF decoder's limits would hide a large one in a small picture.
+        let profile = decoder.icc_profile().ok().flatten().and_then(|icc| Profile::parse(&icc));
         let mut limits = Limits::default();
         if let Source::Tiff(_) = self.source {
             // The decoder's own limit is below ours.
@@ -185,15 +217,24 @@ impl ImageFile {
             decoder.set_limits(limits)?;
         }
         let orientation = orientation(&mut decoder)?;
-        let profile = decoder.icc_profile().ok().flatten();
-        let mut picture = match self.source {
-            Source::Reduced => jpeg::reduced(&self.bytes)?.into(),
-            _ => DynamicImage::from_decoder(decoder)?,
+        let mut picture = match profile.as_ref().and_then(|profile| self.printed(profile)) {
+            Some(printed) => printed.into(),
+            None if self.is_reduced => jpeg::reduced(&self.bytes)?.into(),
+            None => DynamicImage::from_decoder(decoder)?,
         };
         picture.apply_orientation(orientation);
         let mut picture = over_white(picture);
-        profile.and_then(|profile| profile::convert_to_srgb(&mut picture, &profile));
+        profile.and_then(|profile| profile.convert_to_srgb(&mut picture));
         Ok(picture)
+    }
+
+    /// The picture as its inks look on paper, if it is in CMYK and the profile is for that.
+    fn printed(&self, profile: &Profile) -> Option<RgbImage> {
+        profile.print(&match &self.source {
+            _ if !profile.is_for_inks() || self.is_reduced => None,
+            Source::Tiff(page) => page.inks(&self.bytes),
+            _ => jpeg::inks(&self.bytes),
+        }?)
     }
 }
 
@@ -267,8 +308,7 @@ fn other_format(bytes: &[u8]) -> Option<&'static str> {
         ("FUJIFILMCCD-RAW", tiff::RAW),
         ("ftypjxl", "JPEG XL"),
         ("ftypavi", "AVIF"),
-        ("ftyphei", "HEIC"),
-        ("ftypmif1", "HEIC"),
+        ("ftypmif1", "a HEIF file that is not HEIC"),
         ("<html", "a web page"),
         ("<!DOCTYPE html", "a web page"),
         ("<svg", "SVG"),

@@ -1,4 +1,4 @@
-//! What the `image` crate leaves out of TIFF: pages after the first, and scanners' JPEG colours.
+//! What the `image` crate leaves out of TIFF: pages after the first, inks, and scanners' JPEG colours.
 
 use std::io::{BufReader, Cursor, Read, Seek, SeekFrom};
 
@@ -7,9 +7,10 @@ use image::error::DecodingError;
 use image::metadata::Orientation;
 use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageResult};
 use tiff::TiffError;
-use tiff::decoder::Decoder;
+use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::{ByteOrder, CompressionMethod, PhotometricInterpretation, Tag};
 
+use super::profile::Inks;
 use super::{MOST_PAGES, PictureError};
 
 pub const RAW: &str = "a camera's raw file";
@@ -80,12 +81,28 @@ impl Page {
         Self([&bytes[..half], offset].concat())
     }
 
+    fn reader<'a>(&'a self, bytes: &'a [u8]) -> BufReader<WithHeader<'a>> {
+        BufReader::new(WithHeader { header: &self.0, file: Cursor::new(bytes) })
+    }
+
+    /// `None` if the page is not in CMYK. Its size has been checked.
+    pub fn inks(&self, bytes: &[u8]) -> Option<Inks> {
+        let mut page = Decoder::new(self.reader(bytes)).ok()?.with_limits(Limits::unlimited());
+        let tiff::ColorType::CMYK(_) = page.colortype().ok()? else { return None };
+        let (width, height) = page.dimensions().ok()?;
+        let inks = match page.read_image().ok()? {
+            DecodingResult::U8(inks) => inks,
+            DecodingResult::U16(inks) => inks.iter().map(|ink| (ink >> 8) as u8).collect(),
+            _ => return None,
+        };
+        Inks::from_raw(width, height, inks)
+    }
+
     pub fn decoder<'a>(
         &'a self,
         bytes: &'a [u8],
     ) -> Result<Box<dyn ImageDecoder + 'a>, PictureError> {
-        let reader = || BufReader::new(WithHeader { header: &self.0, file: Cursor::new(bytes) });
-        let mut page = Decoder::new(reader()).map_err(damaged)?;
+        let mut page = Decoder::new(self.reader(bytes)).map_err(damaged)?;
         let mut tag = |tag| page.find_tag_unsigned::<u16>(tag).map_err(damaged);
         let compression = tag(Tag::Compression)?.and_then(CompressionMethod::from_u16);
         let colours =
@@ -106,7 +123,7 @@ impl Page {
                 let dimensions = page.dimensions().map_err(damaged)?;
                 return Ok(Box::new(YCbCr { page, dimensions, orientation }));
             }
-            _ => match TiffDecoder::new(reader()) {
+            _ => match TiffDecoder::new(self.reader(bytes)) {
                 Err(ImageError::Unsupported(_)) => "a TIFF file of a rare colour type",
                 decoder => return Ok(Box::new(decoder?)),
             },

@@ -11,8 +11,8 @@ const CLAUSE_STARTS: &str = "and while whereas but ;";
 
 /// A claim is about the one picture that its clause names, or else the one that its sentence does.
 pub fn assign(claims: &mut [Claim], sentence: &str, pictures: usize) {
-    let words = words(sentence);
-    if pictures < 2 || !words.iter().any(|word| word.is_in(PICTURE)) {
+    let words = if pictures < 2 { Vec::new() } else { words(sentence) };
+    if !words.iter().any(|word| word.is_in(PICTURE)) {
         return;
     }
     let named = |words: &[Word]| -> BTreeSet<usize> {

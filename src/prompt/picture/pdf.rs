@@ -1,7 +1,5 @@
-//! The child process. It reads a PDF from its input, and writes its pages' sizes or one page's pixels.
+//! PDF files. All but [`is_pdf`] runs in the child process.
 
-use std::io::{Read, Write};
-use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 use hayro::hayro_interpret::font::FontQuery;
@@ -12,60 +10,59 @@ use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{LoadPdfError, Pdf};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache, RenderSettings};
-use rlimit::Resource;
+use image::RgbImage;
 
-use super::{ARGUMENT, FIRST_CODE, Fault, MOST_PAGES};
+use super::MOST_PAGES;
+use crate::prompt::layouts::Size;
 
-/// Processor time, to list the pages and to draw one.
-const SECONDS_TO_LIST: u64 = 5;
-const SECONDS_TO_DRAW: u64 = 20;
+/// A page's nominal size is at this many pixels to its unit, which makes 150 to the inch.
+const PIXELS_TO_A_POINT: f32 = 150.0 / 72.0;
 
-const MOST_BYTES: u64 = 2 << 30;
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("the PDF is locked. Save a copy with no password")]
+    Locked,
+    #[error("the PDF is damaged")]
+    Damaged,
+    #[error("the PDF has more than {MOST_PAGES} pages")]
+    TooLong,
+    #[error("a picture in the PDF cannot be decoded")]
+    Picture,
+    #[error("the PDF needs a font that it does not hold. Save it with its fonts embedded")]
+    Font,
+    #[error("the PDF's form has values that are not drawn in it. Print it to a new PDF")]
+    Form,
+}
 
-/// `None` unless this process was started as the child.
-pub fn serve_parent() -> Option<ExitCode> {
-    let mut arguments = std::env::args_os().skip(1);
-    arguments.next().filter(|first| first == ARGUMENT)?;
-    let numbers = Vec::from_iter(arguments.filter_map(|number| number.to_str()?.parse().ok()));
-    Some(match answer(&numbers) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(fault) => (FIRST_CODE as u8 + fault as u8).into(),
+/// Readers allow some bytes before the mark.
+pub fn is_pdf(bytes: &[u8]) -> bool {
+    let has_mark = bytes[..bytes.len().min(1024)].windows(5).any(|at| at == b"%PDF-");
+    has_mark && image::guess_format(bytes).is_err()
+}
+
+fn open(file: Vec<u8>) -> Result<Pdf, Fault> {
+    Pdf::new(file).map_err(|cause| match cause {
+        LoadPdfError::Decryption(_) => Fault::Locked,
+        LoadPdfError::Invalid => Fault::Damaged,
     })
 }
 
-fn answer(numbers: &[u32]) -> Result<(), Fault> {
-    let seconds = if numbers.is_empty() { SECONDS_TO_LIST } else { SECONDS_TO_DRAW };
-    for (resource, most) in
-        [(Resource::CORE, 0), (Resource::CPU, seconds), (Resource::DATA, MOST_BYTES)]
-    {
-        // It fails only where the limit is lower already, or the system has none of this kind.
-        let _ = resource.get().and_then(|(soft, hard)| resource.set(most.min(soft), hard));
+/// The nominal size of each page, upright. There is at least one.
+pub fn sizes(file: Vec<u8>) -> Result<Vec<Size>, Fault> {
+    let pdf = open(file)?;
+    let pixels = |points: f32| ((points * PIXELS_TO_A_POINT) as u32).max(1);
+    let size = |page: &Page| <[f32; 2]>::from(page.render_dimensions()).map(pixels).into();
+    match pdf.pages().len() {
+        0 => Err(Fault::Damaged),
+        1..=MOST_PAGES => Ok(pdf.pages().iter().map(size).collect()),
+        _ => Err(Fault::TooLong),
     }
-    let mut file = Vec::new();
-    std::io::stdin().read_to_end(&mut file).or(Err(Fault::Damaged))?;
-    let pdf = Pdf::new(file).map_err(|cause| match cause {
-        LoadPdfError::Decryption(_) => Fault::Locked,
-        LoadPdfError::Invalid => Fault::Damaged,
-    })?;
-    let pages = pdf.pages();
-    let output = match *numbers {
-        [page, width, height] => {
-            draw(pages.get(page as usize).ok_or(Fault::Damaged)?, width, height)?
-        }
-        _ if pages.is_empty() => return Err(Fault::Damaged),
-        _ if pages.len() > MOST_PAGES => return Err(Fault::TooLong),
-        _ => serde_json::Value::from_iter(
-            pages.iter().map(|page| <[f32; 2]>::from(page.render_dimensions())),
-        )
-        .to_string()
-        .into(),
-    };
-    let mut out = std::io::stdout().lock();
-    out.write_all(&output).and_then(|()| out.flush()).or(Err(Fault::Damaged))
 }
 
 /// A page with something missing is refused, since the model would answer as if that were all.
-fn draw(page: &Page, width: u32, height: u32) -> Result<Vec<u8>, Fault> {
+pub fn draw(file: Vec<u8>, index: usize, (width, height): Size) -> Result<RgbImage, Fault> {
+    let pdf = open(file)?;
+    let page = pdf.pages().get(index).ok_or(Fault::Damaged)?;
     if has_undrawn_value(page) {
         return Err(Fault::Form);
     }
@@ -94,10 +91,11 @@ fn draw(page: &Page, width: u32, height: u32) -> Result<Vec<u8>, Fault> {
     let size = PixmapSettings { x_scale, y_scale, bg_color: WHITE };
     let drawn =
         hayro::render(page, &RenderCache::new(), &settings, &RenderSettings::default(), &size);
-    match fault.get() {
-        Some(&fault) => Err(fault),
-        None => Ok(drawn.data().iter().flat_map(|pixel| [pixel.r, pixel.g, pixel.b]).collect()),
+    if let Some(&fault) = fault.get() {
+        return Err(fault);
     }
+    let pixels = drawn.data().iter().flat_map(|pixel| [pixel.r, pixel.g, pixel.b]);
+    RgbImage::from_raw(width, height, pixels.collect()).ok_or(Fault::Damaged)
 }
 
 /// The fonts that stand in for missing ones have no Chinese, Japanese or Korean letters.
