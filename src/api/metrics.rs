@@ -15,6 +15,7 @@ use prometheus::{
 
 use super::App;
 use super::error::ApiError;
+use crate::engine::{DraftCounts, Load};
 use crate::kernels::BLOCK_TOKENS;
 use crate::verify::Verification;
 
@@ -62,13 +63,38 @@ pub struct Metrics {
     objects_checked: IntCounter,
     objects_doubted: IntCounter,
     responses: IntCounterVec,
-    tiles_encoded: Mutex<IntCounter>,
+    engine_totals: Mutex<EngineTotals>,
     waiting: Gauge,
     running: Gauge,
     cache_usage: Gauge,
     cache_config: GaugeVec,
     queued_bytes: Gauge,
     registry: Registry,
+}
+
+/// Counters that the engine keeps, and that are brought up to date when they are read.
+struct EngineTotals {
+    tiles_encoded: IntCounter,
+    draft_tries: IntCounter,
+    drafted: IntCounter,
+    accepted: IntCounter,
+    accepted_by_place: IntCounterVec,
+}
+
+impl EngineTotals {
+    fn update(&self, &Load { tiles_encoded, drafts, .. }: &Load) {
+        let set = |counter: &IntCounter, total: u64| {
+            counter.inc_by(total.saturating_sub(counter.get()));
+        };
+        let DraftCounts { tries, drafted, accepted } = drafts;
+        set(&self.tiles_encoded, tiles_encoded);
+        set(&self.draft_tries, tries);
+        set(&self.drafted, drafted);
+        set(&self.accepted, accepted.iter().sum());
+        for (place, total) in accepted.into_iter().enumerate() {
+            set(&self.accepted_by_place.with_label_values(&[place.to_string()]), total);
+        }
+    }
 }
 
 impl Metrics {
@@ -123,11 +149,17 @@ impl Metrics {
             objects_checked: counter("pti:objects_checked_total", "Objects that checks reported")?,
             objects_doubted: counter("pti:objects_doubted_total", "Those unsupported or removed")?,
             responses: by("status", "pti:http_responses_total", "Responses, but for probes")?,
-            tiles_encoded: counter(
-                "pti:tiles_encoded_total",
-                "Tiles that the vision tower has encoded",
-            )?
-            .into(),
+            engine_totals: Mutex::new(EngineTotals {
+                tiles_encoded: counter("pti:tiles_encoded_total", "Tiles that the tower encoded")?,
+                draft_tries: counter("vllm:spec_decode_num_drafts_total", "Runs of drafts")?,
+                drafted: counter("vllm:spec_decode_num_draft_tokens_total", "Drafted tokens")?,
+                accepted: counter("vllm:spec_decode_num_accepted_tokens_total", "Right drafts")?,
+                accepted_by_place: by(
+                    "position",
+                    "vllm:spec_decode_num_accepted_tokens_per_pos_total",
+                    "Right drafts, by their place in a run",
+                )?,
+            }),
             waiting: gauge("vllm:num_requests_waiting", "Requests that have not begun to run")?,
             running: gauge("vllm:num_requests_running", "Requests in the batch")?,
             cache_usage: gauge("vllm:kv_cache_usage_perc", "The share that live requests hold")?,
@@ -180,9 +212,7 @@ pub async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
         metrics.cache_config.with_label_values(&[&*tokens, &blocks, "True"]).set(1.0);
     }
     metrics.queued_bytes.set(app.admission.bytes() as f64);
-    if let Ok(tiles) = metrics.tiles_encoded.lock() {
-        tiles.inc_by(load.tiles_encoded.saturating_sub(tiles.get()));
-    }
+    metrics.engine_totals.lock().iter().for_each(|totals| totals.update(&load));
     let text = TextEncoder.encode_to_string(&metrics.registry.gather());
     (text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text)))
         .map_err(|_| ApiError::internal("the metrics cannot be written"))

@@ -36,6 +36,16 @@ pub struct EngineArgs {
     /// Image tiles encoded in one step [default: 1 on a CPU, 16 on a GPU]
     #[arg(long, env = "PTI_STEP_TILES", value_name = "N")]
     step_tiles: Option<NonZeroUsize>,
+
+    /// Whether a step also tries guesses of the next tokens. That is faster, and changes no answer
+    #[arg(long, env = "PTI_SPECULATE", value_name = "WHETHER", default_value = "on")]
+    speculate: Speculate,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Speculate {
+    On,
+    Off,
 }
 
 impl EngineArgs {
@@ -80,6 +90,7 @@ impl EngineArgs {
             sequences: self.max_sequences.get(),
             step_tokens: self.step_tokens.map(NonZeroUsize::get),
             step_tiles: self.step_tiles.map(NonZeroUsize::get),
+            speculates: self.speculate == Speculate::On,
             memory_fraction,
         }
     }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use candle_core::Result;
 use tokio::sync::mpsc::Sender;
 
+use super::drafts::{Drafter, MOST_DRAFTS};
 use super::scheduler::Piece;
 use super::search::Picker;
 use super::sequence::{Group, Sequence};
@@ -42,6 +43,16 @@ impl Answering {
     pub fn is_stalled(&self) -> bool {
         let unread = self.events.max_capacity() - self.events.capacity();
         unread >= most_unread(self.request.choices)
+    }
+
+    /// Those of the step that is under way.
+    pub fn drafts(&self) -> &[u32] {
+        if let Picker::Draws(sampled) = &self.picker { &sampled.drafts } else { &[] }
+    }
+
+    /// The share of its latest tokens for which a draft would have saved a step.
+    pub fn gain_from_drafts(&self) -> f32 {
+        if let Picker::Draws(sampled) = &self.picker { sampled.record.gain } else { 0.0 }
     }
 
     pub fn is_over(&self) -> bool {
@@ -103,6 +114,7 @@ impl Group<Answering> {
                 true => Tokens::DrawnBy(self.id),
                 false => Tokens::Known(&branch.tokens[piece.tokens.clone()]),
             },
+            drafts: self.answer.drafts(),
             logit_rows: if self.scores(piece) { piece.tokens.len() } else { piece.samples.into() },
             hook: strand.decoder.as_ref().filter(|_| sequence.is_past_stem || strand.hooks_stem),
             tower_hooks: &strand.tower,
@@ -135,27 +147,67 @@ impl Group<Answering> {
         executor.tile_job(sequence.prompt.clone(), position, hooks, self.answer.cache_salt())
     }
 
-    /// The draw of the group's next token from `row` of the logits. `None` if the group uses a
-    /// search, or if its answer ended while this step was queued.
-    pub fn draw(&mut self, row: usize) -> Option<Draw<'_>> {
+    /// For a step that computes the group's last token. Returns how many drafts it has made.
+    pub fn draft(
+        &mut self,
+        drafter: &Drafter,
+        vocabulary: &Vocabulary,
+        most: usize,
+        chance_needed: f32,
+    ) -> usize {
         let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
-            return None;
+            return 0;
+        };
+        let most = most.min(MOST_DRAFTS).min(self.sequences[0].room_for_drafts());
+        let tokens = &mut self.sequences[0].branches[0].tokens;
+        sampled.draft((request, vocabulary), drafter, tokens, (most, chance_needed));
+        sampled.drafts.len()
+    }
+
+    /// The draws of the group's next tokens, from `row` of the logits on. There are none if the
+    /// group uses a search, or if its answer ended while this step was queued.
+    pub fn draws(&mut self, row: usize) -> Vec<Draw<'_>> {
+        let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
+            return Vec::new();
         };
         // The scheduler may plan a step for the drawn token, unless `max_tokens` makes it the last.
         let Sequence { branches, prompt, .. } = &mut self.sequences[0];
         let given = prompt.tokens.len() + request.answer_start.len();
         let generated = branches[0].tokens.len() - given;
         branches[0].awaits_token = generated + 1 < request.stopping.max_tokens;
-        Some(sampled.draw(request, row))
+        sampled.draws(request, row)
     }
 
-    pub fn accept(&mut self, pick: Pick, vocabulary: &Vocabulary) {
-        let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
-            unreachable!("only these draw")
-        };
-        self.sequences[0].branches[0].push(pick.token);
-        let progress = sampled.accept(request, vocabulary, pick);
-        self.report(progress);
+    /// Takes the picks of one step, up to the first that differs from its draft.
+    pub fn accept(
+        &mut self,
+        picks: Vec<Pick>,
+        vocabulary: &Vocabulary,
+        mut drafter: Option<&mut Drafter>,
+    ) {
+        for (place, pick) in picks.into_iter().enumerate() {
+            let Answering { request, picker: Picker::Draws(sampled), .. } = &mut self.answer else {
+                return;
+            };
+            let trunk = &mut self.sequences[0].branches[0];
+            let was_drafted = sampled.drafts.get(place) == Some(&pick.token);
+            if let Some(drafter) = &mut drafter {
+                drafter.learn(request, &trunk.tokens, pick.token, &mut sampled.record);
+                if was_drafted {
+                    drafter.counts.accepted[place] += 1;
+                }
+            }
+            trunk.push(pick.token);
+            match was_drafted {
+                true => trunk.keep_draft(),
+                false => sampled.drafts.clear(),
+            }
+            let progress = sampled.accept(request, vocabulary, pick);
+            self.report(progress);
+            if !was_drafted {
+                return;
+            }
+        }
     }
 
     pub fn set_output(&mut self, piece: &Piece, output: Output) {

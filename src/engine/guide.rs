@@ -17,6 +17,14 @@ pub trait Guide: Send + Sync {
     fn fork(&self) -> Box<dyn Guide>;
 }
 
+/// The one token that a mask allows, if it allows no other.
+pub fn forced_by(mask: &[u32]) -> Option<u32> {
+    let mut words = (0..).zip(mask).filter(|(_, bits)| **bits != 0);
+    let (index, bits) = words.next()?;
+    let is_alone = bits.is_power_of_two() && words.next().is_none();
+    is_alone.then(|| index * u32::BITS + bits.trailing_zeros())
+}
+
 /// The parts of an answer, in their order. Stop strings apply to the text alone.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {

@@ -1,6 +1,7 @@
 //! One thread that owns every sequence, and decides what each step computes.
 
 mod answering;
+mod drafts;
 mod guide;
 mod loops;
 mod method;
@@ -25,6 +26,7 @@ use crate::executor::{Executor, Limits, SharedImageCache};
 pub use crate::kernels::Logprobs;
 use crate::prompt::{Prompt, Vocabulary};
 use crate::steering::Shift;
+pub use drafts::DraftCounts;
 pub use guide::{Guide, Part};
 pub use method::{Method, Output, Strand};
 pub use sampler::Sampling;
@@ -154,6 +156,7 @@ pub struct Load {
     pub cache_usage: f64,
     /// The total since the engine started.
     pub tiles_encoded: u64,
+    pub drafts: DraftCounts,
 }
 
 /// The way in to the engine's thread, which ends when this is dropped.

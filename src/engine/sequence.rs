@@ -119,6 +119,11 @@ impl Branch {
         self.tokens.push(token);
         self.awaits_token = false;
     }
+
+    /// The last token was computed already, as a draft.
+    pub fn keep_draft(&mut self) {
+        self.computed += 1;
+    }
 }
 
 impl Sequence {
@@ -164,6 +169,15 @@ impl Sequence {
             return edge;
         }
         length
+    }
+
+    /// How many drafts may follow the trunk's last token, in a step that computes that token. They
+    /// stay in its block, which is the sequence's own by then. So they never need room in the cache,
+    /// and what a wrong one leaves there is overwritten before the block can be shared.
+    pub fn room_for_drafts(&self) -> usize {
+        let Branch { tokens, awaits_token, .. } = self.trunk();
+        let may_draft = self.is_past_stem && !awaits_token;
+        if may_draft { tokens.len().next_multiple_of(BLOCK_TOKENS) - tokens.len() } else { 0 }
     }
 
     /// The first block that holds nothing of the prompt, and so is not touched by the shift.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Request;
-use super::guide::{Guide, Part};
+use super::guide::{Guide, Part, forced_by};
 use super::loops::LoopWatch;
 use super::sampler::History;
 use super::text::TextStream;
@@ -118,7 +118,7 @@ impl Transcript {
         }
     }
 
-    fn allowed(&self) -> Option<&[u32]> {
+    pub fn allowed(&self) -> Option<&[u32]> {
         self.guide.as_ref()?.allowed()
     }
 
@@ -180,8 +180,7 @@ impl Transcript {
     }
 
     fn loops_with(&mut self, token: u32, bytes: &[u8], part: Part) -> bool {
-        let count = |mask: &[u32]| mask.iter().map(|bits| bits.count_ones()).sum::<u32>();
-        let is_forced = self.allowed().is_some_and(|mask| count(mask) == 1);
+        let is_forced = self.allowed().and_then(forced_by).is_some();
         let Some(watch) = &mut self.loop_watch else { return false };
         match part {
             // An answer may well say again what its thought has tried out.

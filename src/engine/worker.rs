@@ -9,6 +9,7 @@ use candle_core::Result;
 use tokio::sync::watch;
 
 use super::answering::{Answering, Searched, start_strands};
+use super::drafts::Drafter;
 use super::scheduler::{Piece, Plan, Scheduler};
 use super::search::{self, Picker};
 use super::{Load, Next, Output, Submission};
@@ -19,10 +20,15 @@ use crate::prompt::{Tile, Vocabulary};
 /// While every answer is stalled, the loop checks this often whether a client has read on.
 const STALLED_PAUSE: Duration = Duration::from_millis(1);
 
+/// A GPU idles while the host waits for tokens to draft from. That is worth it if drafts save at
+/// least this share of the steps.
+const GAIN_WORTH_WAITING_FOR: f32 = 0.1;
+
 pub struct Worker {
     pub load: watch::Sender<Load>,
     executor: Executor,
     scheduler: Scheduler<Answering>,
+    drafter: Option<Drafter>,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -35,7 +41,9 @@ struct Ready<'a> {
 
 impl Worker {
     pub fn new(executor: Executor, vocabulary: Arc<Vocabulary>) -> Self {
+        let spare_rows = executor.limits.spare_rows;
         Self {
+            drafter: (spare_rows > 0).then(|| Drafter::new(spare_rows)),
             load: watch::Sender::default(),
             scheduler: Scheduler::new(executor.limits),
             executor,
@@ -113,14 +121,39 @@ impl Worker {
             self.scheduler.running[piece.of.group].answer.began.get_or_insert_with(Instant::now);
         }
         self.publish_load();
+        let has_drafts = self.draft(&plan);
         let ready = self.compute(&plan)?;
         self.collect()?;
         self.draw(&ready)?;
-        if !self.executor.runs_ahead() {
+        if !self.executor.runs_ahead() || has_drafts || self.are_drafts_promising() {
             self.collect()?;
         }
         self.search(ready)?;
         Ok(!plan.pieces.is_empty())
+    }
+
+    /// Fills the step's spare rows with drafts. Returns whether there are any.
+    fn draft(&mut self, plan: &Plan) -> bool {
+        let Some(drafter) = &mut self.drafter else { return false };
+        let planned = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
+        let chance_needed = drafter.chance_needed(planned);
+        let mut rows = planned;
+        for piece in plan.pieces.iter().filter(|piece| piece.samples) {
+            let most = self.executor.limits.decode_rows().saturating_sub(rows);
+            let group = &mut self.scheduler.running[piece.of.group];
+            let count = group.draft(drafter, &self.vocabulary, most, chance_needed);
+            drafter.counts.tries += u64::from(count > 0);
+            drafter.counts.drafted += count as u64;
+            rows += count;
+        }
+        rows > planned
+    }
+
+    fn are_drafts_promising(&self) -> bool {
+        let groups = &self.scheduler.running;
+        let gains: f32 = groups.iter().map(|group| group.answer.gain_from_drafts()).sum();
+        2 * groups.len() <= self.executor.limits.decode_rows()
+            && gains > GAIN_WORTH_WAITING_FOR * groups.len() as f32
     }
 
     fn publish_load(&self) {
@@ -130,6 +163,7 @@ impl Worker {
             running: tickets.len(),
             cache_usage: self.scheduler.cache_usage(),
             tiles_encoded: self.executor.tiles_encoded(),
+            drafts: self.drafter.as_ref().map(|drafter| drafter.counts).unwrap_or_default(),
         });
     }
 
@@ -157,7 +191,8 @@ impl Worker {
                     group.score(position, &self.executor.read_logits(&[row])?[0]);
                 }
             }
-            ready.extend(piece.samples.then(|| Ready { piece, row: rows.end - 1, notes }));
+            let drafts = group.answer.drafts().len();
+            ready.extend(piece.samples.then(|| Ready { piece, row: rows.end - drafts - 1, notes }));
         }
         Ok(ready)
     }
@@ -166,8 +201,8 @@ impl Worker {
     fn collect(&mut self) -> Result<()> {
         let mut picks = self.executor.collect()?;
         for group in self.scheduler.started() {
-            if let Some(pick) = picks.remove(&group.id) {
-                group.accept(pick, &self.vocabulary);
+            if let Some(picks) = picks.remove(&group.id) {
+                group.accept(picks, &self.vocabulary, self.drafter.as_mut());
             }
         }
         Ok(())
@@ -179,10 +214,8 @@ impl Worker {
         let mut draws = Vec::new();
         for (index, group) in self.scheduler.running.iter_mut().enumerate() {
             let id = group.id;
-            if let Some(draw) = rows.get(&index).and_then(|&row| group.draw(row)) {
-                ids.push(id);
-                draws.push(draw);
-            }
+            draws.extend(rows.get(&index).map(|&row| group.draws(row)).unwrap_or_default());
+            ids.resize(draws.len(), id);
         }
         self.executor.draw(ids, &draws)
     }
@@ -231,6 +264,7 @@ mod tests {
             sequences: 2,
             step_tokens: 32,
             step_tiles: 1,
+            spare_rows: 0,
             image_bytes: 0,
         };
         let mut worker = Worker::new(Executor::new(model, limits)?, prompter.vocabulary);

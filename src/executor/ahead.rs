@@ -8,20 +8,21 @@ use super::Tokens;
 use crate::kernels::{Drawn, Pick};
 use crate::model::Model;
 
-/// Any number by which the caller knows a draw.
+/// Any number by which the caller knows a draw, or several that it wants back together.
 pub type DrawId = u64;
 
 /// The last step's draws, from when they are queued until they are collected.
 #[derive(Default)]
 pub struct RunAhead {
     drawn: Option<Drawn>,
-    /// Where each draw stands among them.
+    ids: Vec<DrawId>,
+    /// Where each id stands among those.
     indices: HashMap<DrawId, usize>,
 }
 
 impl RunAhead {
-    pub fn new(drawn: Drawn, ids: impl IntoIterator<Item = DrawId>) -> Self {
-        Self { drawn: Some(drawn), indices: ids.into_iter().zip(0..).collect() }
+    pub fn new(drawn: Drawn, ids: Vec<DrawId>) -> Self {
+        Self { drawn: Some(drawn), indices: ids.iter().copied().zip(0..).collect(), ids }
     }
 
     /// Whether a step can use the tokens before they are collected.
@@ -30,11 +31,14 @@ impl RunAhead {
     }
 
     /// Waits for the draws, but not for a step that was queued after them.
-    pub fn collect(self) -> Result<HashMap<DrawId, Pick>> {
-        let Some(drawn) = self.drawn else { return Ok(HashMap::new()) };
-        let mut ids = Vec::from_iter(self.indices);
-        ids.sort_unstable_by_key(|&(_, index)| index);
-        Ok(ids.into_iter().map(|(id, _)| id).zip((drawn.picks)()?).collect())
+    pub fn collect(self) -> Result<HashMap<DrawId, Vec<Pick>>> {
+        let mut by_id = HashMap::<_, Vec<_>>::new();
+        let picks = self.drawn.map(|drawn| (drawn.picks)()).transpose()?.unwrap_or_default();
+        self.ids
+            .into_iter()
+            .zip(picks)
+            .for_each(|(id, pick)| by_id.entry(id).or_default().push(pick));
+        Ok(by_id)
     }
 
     /// Joins a step's token ids into one tensor. While the same sequences decode, that takes no

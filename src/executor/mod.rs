@@ -42,7 +42,7 @@ impl Executor {
     pub fn new(model: Model, limits: Limits) -> Result<Self> {
         let mut cache = model.cache(limits.blocks, limits.states.unwrap_or(0))?;
         let sampler = model.sampler()?;
-        let rows = limits.sequences.min(limits.blocks).min(limits.states.unwrap_or(usize::MAX));
+        let rows = limits.decode_rows().min(limits.blocks).min(limits.states.unwrap_or(usize::MAX));
         rehearsal::prepare_replay(&model, &mut cache, rows);
         // A GPU fault in one of the checks at start spoils the device, so wait and report it now.
         model.kernels().device().synchronize()?;
@@ -79,7 +79,10 @@ impl Executor {
             return Ok(Vec::new());
         }
         let encodings = self.tiles.encode(&self.model, &step.chunks)?;
-        let tokens = Vec::from_iter(step.chunks.iter().map(|chunk| chunk.tokens));
+        let tokens = Vec::from_iter(step.chunks.iter().flat_map(|chunk| {
+            let drafts = (!chunk.drafts.is_empty()).then_some(Tokens::Known(chunk.drafts));
+            std::iter::once(chunk.tokens).chain(drafts)
+        }));
         let mut batch = Batch::new(self.ahead.join(&tokens, &self.model)?);
         let chunks = step.chunks.iter().zip(encodings);
         let outcomes = chunks.map(|(chunk, encodings)| add_chunk(&mut batch, chunk, encodings));
@@ -105,7 +108,7 @@ impl Executor {
     }
 
     /// Waits for the draws that have not been collected yet.
-    pub fn collect(&mut self) -> Result<HashMap<DrawId, Pick>> {
+    pub fn collect(&mut self) -> Result<HashMap<DrawId, Vec<Pick>>> {
         std::mem::take(&mut self.ahead).collect()
     }
 
@@ -159,8 +162,13 @@ fn add_chunk<'a>(
             outcome.held_tile = Some(HeldTile { first_position: tile.positions.start, encoded });
         }
     }
-    outcome.rows = batch.logit_rows.len()..batch.logit_rows.len() + chunk.logit_rows;
-    batch.logit_rows.extend((rows.end - chunk.logit_rows..rows.end).map(|row| row as u32));
+    // Each draft is a segment of its own, so that the step is one of decoding, and replays a graph.
+    for position in (positions.end..).take(chunk.drafts.len()) {
+        batch.add(prompt, Segment { tokens: position..position + 1, blocks, state });
+    }
+    let wanted = rows.end - chunk.logit_rows..rows.end + chunk.drafts.len();
+    outcome.rows = batch.logit_rows.len()..batch.logit_rows.len() + wanted.len();
+    batch.logit_rows.extend(wanted.map(|row| row as u32));
     if let Some(hook) = chunk.hook {
         batch.hooked.push(Hooked { hook: hook.clone(), segment, rows, notes: Default::default() });
     }

@@ -78,10 +78,10 @@ pub fn rehearse_largest_step(
         filters: Filters::default(),
         top_logprobs: None,
     };
-    let draws = Vec::from_iter((0..rows.min(limits.sequences)).map(greedy));
+    let draws = Vec::from_iter((0..rows.min(limits.decode_rows())).map(greedy));
     // The sampler gets only the rows that it draws from, since one on the host copies all it gets.
     (model.sampler()?.draw(&logits.narrow(0, 0, draws.len())?, &draws)?.picks)()?;
-    if let Some(&size) = cache.kv.allow_replay(limits.sequences).last() {
+    if let Some(&size) = cache.kv.allow_replay(limits.decode_rows()).last() {
         // A graph that fails is reported by `prepare_replay`.
         let _ = decode_once(model, &mut cache, &vec![0; size], 0);
     }

@@ -23,6 +23,9 @@ const FEWEST_TOKENS: usize = 2048;
 /// With a very small model, more blocks would only burden the host, which keeps a record of each.
 const MOST_DEFAULT_BLOCKS: usize = 1 << 18;
 
+/// Drafts may fill this many rows, however few sequences may run.
+const ROWS_FOR_DRAFTS: usize = 8;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub blocks: usize,
@@ -33,8 +36,18 @@ pub struct Limits {
     pub step_tokens: usize,
     /// Tiles encoded in one step, so that a new photo does not freeze other streams.
     pub step_tiles: usize,
+    /// About how many further rows would double the time of a step of one. Zero turns drafts off.
+    pub spare_rows: usize,
     /// The size of the image cache, which keeps encoded tiles.
     pub image_bytes: usize,
+}
+
+impl Limits {
+    /// Drafts take a step up to this many rows at most, and a GPU has graphs for as many.
+    pub fn decode_rows(&self) -> usize {
+        let for_drafts = if self.spare_rows > 0 { ROWS_FOR_DRAFTS } else { 0 };
+        self.sequences.max(for_drafts).min(self.step_tokens)
+    }
 }
 
 /// What the user has asked for. The device decides the rest.
@@ -45,6 +58,7 @@ pub struct RequestedLimits {
     pub sequences: usize,
     pub step_tokens: Option<usize>,
     pub step_tiles: Option<usize>,
+    pub speculates: bool,
     /// The fraction of a GPU's memory that the process may use.
     pub memory_fraction: f64,
 }
@@ -59,6 +73,11 @@ impl RequestedLimits {
             sequences: self.sequences,
             step_tokens: self.step_tokens.unwrap_or(profile.step_tokens),
             step_tiles: self.step_tiles.unwrap_or(profile.step_tiles),
+            // A recurrent state cannot be cut back to before a wrong draft.
+            spare_rows: match self.speculates && model.state_bytes() == 0 {
+                true => model.kernels().spare_rows(),
+                false => 0,
+            },
             image_bytes: self.image_cache_size.0 as usize,
         };
         let size = match kernels::memory(device)? {

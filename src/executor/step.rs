@@ -34,7 +34,9 @@ pub struct Chunk<'a> {
     pub state: Option<StateId>,
     pub positions: Range<usize>,
     pub tokens: Tokens<'a>,
-    /// How many of its tokens need logits, counted from its end.
+    /// Guesses of the tokens after `positions`, for which `blocks` have room. Each gets logits.
+    pub drafts: &'a [u32],
+    /// How many of `tokens` need logits, counted from their end.
     pub logit_rows: usize,
     pub hook: Option<&'a Arc<dyn Hook>>,
     /// None, or one for each of the prompt's tiles.

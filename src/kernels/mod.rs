@@ -28,7 +28,7 @@ pub use portable::{Continuation, OpenAttention, Push, nudge};
 pub use recurrence::{Recurrence, RecurrenceShape, RecurrenceWeights, Span, StateId, States};
 pub use sampling::{
     Adjustments, Bias, Draw, Drawn, Filters, Logprobs, Penalty, Pick, Sampler, Scored, best,
-    likeliest, log_softmax,
+    is_in_mask, likeliest, log_softmax,
 };
 pub use transfer::{Pending, moved};
 
@@ -56,6 +56,11 @@ pub trait Kernels: Send + Sync {
 
     /// The type of the tensors that pass between operations.
     fn activation_dtype(&self) -> DType;
+
+    /// About how many further rows would double the time of a step of one row.
+    fn spare_rows(&self) -> usize {
+        1
+    }
 
     /// Puts a tensor from host memory on the device, behind the work that is queued there.
     fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -86,6 +91,10 @@ pub trait Kernels: Send + Sync {
 
     fn gate(&self) -> Box<dyn Gate> {
         Box::new(portable::Sigmoid)
+    }
+
+    fn lookup(&self) -> Box<dyn Lookup> {
+        Box::new(portable::IndexSelect)
     }
 
     /// `heads` counts the query heads.
@@ -121,6 +130,7 @@ pub enum Operation {
     TowerAttention,
     Recurrence,
     Gate,
+    Lookup,
     CacheWrite,
     PrefillAttention,
     DecodeAttention,
@@ -205,6 +215,11 @@ pub trait Norm: Send + Sync {
 pub trait Gate: Send + Sync {
     /// `x ⊙ sigmoid(gates)`. It may overwrite `x`.
     fn forward(&self, x: &Tensor, gates: &Tensor) -> Result<Tensor>;
+}
+
+pub trait Lookup: Send + Sync {
+    /// The rows of `table` at `indices`, each of which must be below its height.
+    fn rows(&self, table: &Tensor, indices: &Tensor) -> Result<Tensor>;
 }
 
 /// A tower's attention.

@@ -11,6 +11,7 @@ mod decoding;
 mod defaults;
 mod documents;
 mod downloads;
+mod drafts;
 mod evaluation;
 mod extract;
 mod fairness;

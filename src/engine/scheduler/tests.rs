@@ -55,6 +55,7 @@ struct Job {
     is_private: bool,
     /// Halfway through, its branches are cut back once to this many answer tokens.
     rewinds_to: Option<usize>,
+    has_drafts: bool,
     arrives: usize,
     leaves: Option<usize>,
     /// With none, it has a client of its own.
@@ -82,6 +83,7 @@ impl Job {
             is_further_strand: false,
             is_private: false,
             rewinds_to: None,
+            has_drafts: false,
             arrives,
             leaves: None,
             client: None,
@@ -332,7 +334,31 @@ impl Simulation<'_> {
         } else {
             let last =
                 |branch: &Branch| self.cache[slot(&branch.blocks, branch.computed - 1) as usize];
-            let next = job.pick(&Vec::from_iter(branches.iter().map(last)));
+            let mut next = job.pick(&Vec::from_iter(branches.iter().map(last)));
+            let is_single = is_alone && job.branches == 1 && job.rewinds_to.is_none();
+            if is_single && job.has_drafts && self.states.is_empty() {
+                // Some drafts are right, and a wrong one after them leaves rubbish in the cache.
+                let room = sequences[0].room_for_drafts().min(job.answer_len - length);
+                let Sequence { prompt, branches, .. } = &mut sequences[0];
+                let trunk = &mut branches[0];
+                for place in 0..room.min(1 + now % 4) {
+                    let at = slot(&trunk.blocks, trunk.computed) as usize;
+                    self.cache[at] = 0;
+                    if place == now % 4 {
+                        break;
+                    }
+                    trunk.push(next[0].1);
+                    trunk.keep_draft();
+                    let values = job.values_alone(prompt, &trunk.tokens, false);
+                    self.cache[at] = values[values.len() - 1];
+                    next = job.pick(&[self.cache[at]]);
+                }
+                if trunk.len() + 1 - prompt.tokens.len() == job.answer_len {
+                    self.outcome.answered.insert(*index, now);
+                    return;
+                }
+            }
+            let branches = &mut sequences[0].branches;
             // Half of those that can do so get their token only after the next step is planned.
             if is_alone && job.branches == 1 && index.is_multiple_of(2) {
                 branches[0].awaits_token = true;
@@ -412,6 +438,7 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
                         answer_id: None,
                         branches,
                         rewinds_to,
+                        has_drafts: answer_len.is_multiple_of(2),
                         arrives,
                         leaves,
                         client,
@@ -434,6 +461,7 @@ fn retries() -> impl Strategy<Value = Vec<Job>> {
             answer_len: given + more,
             answer_start: (given, later),
             answer_id: Some(answers[answer].1),
+            has_drafts: more.is_multiple_of(2),
             ..Job::new(&[(20, 0, true), (text, 0, false)], answers[answer].0, arrives)
         };
         drawn.into_iter().map(job).collect()
@@ -455,7 +483,7 @@ proptest! {
         let groups = jobs.chunk_by(|_, next| next.is_further_strand);
         let widest = groups.map(|strands| strands.len() * strands[0].branches).max().unwrap();
         let states = spare_states.map(|spare| widest + spare);
-        let limits = |blocks| Limits { blocks, states, sequences, step_tokens, step_tiles, image_bytes: 0 };
+        let limits = |blocks| Limits { blocks, states, sequences, step_tokens, step_tiles, ..ROOMY };
         let fits = |&blocks: &usize| {
             jobs.chunk_by(|_, next| next.is_further_strand).all(|strands| {
                 strands.iter().all(|job| limits(blocks).longest_answer(&job.prompt(), strands.len(), job.branches) >= job.answer_len)
@@ -473,6 +501,7 @@ const ROOMY: Limits = Limits {
     sequences: 8,
     step_tokens: 50,
     step_tiles: 1,
+    spare_rows: 0,
     image_bytes: 0,
 };
 const WITH_STATES: Limits = Limits { states: Some(12), ..ROOMY };

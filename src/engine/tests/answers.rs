@@ -129,15 +129,15 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
 }
 
 #[test]
-fn running_ahead_of_the_host_changes_no_answer() {
+fn neither_running_ahead_of_the_host_nor_drafts_change_an_answer() {
     // With no sampling kernel, the host draws every token before the next step.
     let serial = || Emulator { is_serial: true, ..Emulator::default() };
     let waiting_gpu = Emulator { missing: Some("sample"), ..serial() };
     let on_host = Served::new("qwen3-vl", &waiting_gpu, ROOMY);
     // The small cache preempts sequences whose tokens are still on the device.
-    for blocks in [64, 6] {
+    for (blocks, spare_rows) in [(64, 0), (6, 0), (8, 64)] {
         let gpu = serial();
-        let served = Served::new("qwen3-vl", &gpu, Limits { blocks, ..ROOMY });
+        let served = Served::new("qwen3-vl", &gpu, Limits { blocks, spare_rows, ..ROOMY });
         let request = |case, temperature, stopping| {
             let filters = Sampling { temperature, top_k: Some(9), top_p: 0.9, ..Sampling::PLAIN };
             let sampling = Sampling { frequency_penalty: 0.4 * temperature, ..filters };
@@ -164,7 +164,13 @@ fn running_ahead_of_the_host_changes_no_answer() {
         for (together, [alone]) in served.answers(requests()).iter().zip(&alone) {
             assert_eq!(texts(together), texts(alone), "with {blocks} blocks");
         }
-        assert!(gpu.take_traffic().replays_ahead > 20);
+        if spare_rows == 0 {
+            assert!(gpu.take_traffic().replays_ahead > 20);
+        } else {
+            let [again] = served.answers([requests()[0].clone()]);
+            assert_eq!(texts(&again), texts(&alone[0][0]));
+            assert!(served.engine.load().drafts.accepted[1] > 0);
+        }
     }
     assert_eq!(waiting_gpu.take_traffic().replays_ahead, 0);
 }

@@ -24,6 +24,10 @@ struct Stepped {
 
 impl Stepped {
     fn new(sequences: usize) -> Self {
+        Self::with_spare_rows(sequences, 0)
+    }
+
+    fn with_spare_rows(sequences: usize, spare_rows: usize) -> Self {
         let gpu = Emulator::default();
         let (model, cases) = load(emulated(&gpu), "llava-hub");
         let layers = model.identity.shape.layers;
@@ -34,6 +38,7 @@ impl Stepped {
             sequences,
             step_tokens: 512,
             step_tiles: 4,
+            spare_rows,
             image_bytes: 0,
         };
         let executor = Executor::new(model, limits).unwrap();
@@ -99,8 +104,8 @@ fn decoding_with_every_setting_downloads_only_what_is_reported() {
     for steps in 2..5 {
         let traffic = engine.step();
         assert_eq!(engine.tokens_sent(), steps * ROWS);
-        // One graph, and one kernel that draws.
-        assert_eq!((traffic.launches, traffic.replays_ahead), (2, 1));
+        // The embeddings, one graph, and one kernel that draws.
+        assert_eq!((traffic.launches, traffic.replays_ahead), (3, 1));
         assert_eq!((traffic.waits, traffic.stalls), (1, 0));
         assert!(traffic.bytes_down <= 4 << 10, "{traffic:?}");
         assert!(traffic.bytes_up <= 24 << 10, "{traffic:?}");
@@ -113,7 +118,34 @@ fn a_plain_stream_downloads_its_token_alone() {
     engine.submit(about_text(7));
     engine.reach_decoding();
     let traffic = engine.step();
-    assert_eq!((traffic.launches, traffic.stalls, traffic.bytes_down), (2, 0, 4));
+    assert_eq!((traffic.launches, traffic.stalls, traffic.bytes_down), (3, 0, 4));
+}
+
+#[test]
+fn a_step_with_drafts_replays_a_graph_and_waits_once() {
+    let mut engine = Stepped::with_spare_rows(1, 64);
+    let logit_bias = vec![Bias { token: 7, added: 100.0 }];
+    let sampling = Sampling { logit_bias, ..Sampling::GREEDY };
+    engine.submit(Request { sampling, stopping: Stopping::after(60), ..about_text(7) });
+    (0..6).for_each(|_| _ = engine.step());
+    let before = engine.tokens_sent();
+    let traffic = engine.step();
+    let tokens = engine.tokens_sent() - before;
+    assert!(tokens > 2, "{tokens}");
+    assert_eq!((traffic.launches, traffic.replays, traffic.waits), (3, 1, 1));
+    assert_eq!(traffic.bytes_down, 4 * tokens);
+}
+
+#[test]
+fn a_gpu_runs_ahead_while_there_is_nothing_to_draft() {
+    let mut engine = Stepped::with_spare_rows(1, 64);
+    let sampling = Sampling { unrepeatable_run: Some(1), ..Sampling::GREEDY };
+    engine.submit(Request { sampling, ..about_text(7) });
+    engine.reach_decoding();
+    for _ in 0..5 {
+        let traffic = engine.step();
+        assert_eq!((traffic.replays_ahead, traffic.stalls, traffic.bytes_down), (1, 0, 4));
+    }
 }
 
 #[test]
@@ -135,9 +167,9 @@ fn an_unsteered_prompt_takes_one_step_which_never_waits() {
 fn a_layer_of_prefill_takes_at_most_ten_launches() {
     let mut engine = Stepped::new(1);
     engine.submit(about_text(7));
-    // The other three are the first norm, the head and the draw.
+    // The other five are the embeddings, the first norm, the last row, the head and the draw.
     let prefill = engine.step();
-    assert!(prefill.launches <= 10 * engine.layers + 3, "{prefill:?}");
+    assert!(prefill.launches <= 10 * engine.layers + 5, "{prefill:?}");
 }
 
 #[test]
@@ -167,8 +199,8 @@ fn a_shift_adds_two_launches_and_uploads_its_directions_once() {
         engine.step();
         assert_eq!(engine.tokens_sent(), engine.clients.len());
         assert_eq!((stem.waits, shifted.waits), (0, 0));
-        // The copy of the shared blocks, the shift, a graph and the draw.
-        assert_eq!(shifted.launches, 4);
+        // The copy of the shared blocks, the shift, the embeddings, a graph and the draw.
+        assert_eq!(shifted.launches, 5);
         shifted.bytes_up
     });
     assert!(second < first && second <= 2 << 10, "{first}, then {second}");

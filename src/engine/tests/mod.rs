@@ -29,6 +29,7 @@ const ROOMY: Limits = Limits {
     sequences: 4,
     step_tokens: 64,
     step_tiles: 1,
+    spare_rows: 0,
     image_bytes: 0,
 };
 

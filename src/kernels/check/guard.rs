@@ -13,8 +13,8 @@ use super::sampling::sampling;
 use super::{Outcome, layers};
 use crate::kernels::devices::portable_beside;
 use crate::kernels::{
-    CacheShape, Gate, Kernels, KvCache, Linear, Norm, NormWeights, Operation, Pending, PixelValues,
-    Precision, Projection, Recurrence, RecurrenceWeights, Sampler, WindowAttention,
+    CacheShape, Gate, Kernels, KvCache, Linear, Lookup, Norm, NormWeights, Operation, Pending,
+    PixelValues, Precision, Projection, Recurrence, RecurrenceWeights, Sampler, WindowAttention,
 };
 
 pub struct Guard {
@@ -82,6 +82,10 @@ impl Kernels for Guard {
         self.tuned.precision()
     }
 
+    fn spare_rows(&self) -> usize {
+        self.tuned.spare_rows()
+    }
+
     fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
         self.tuned.upload(tensor)
     }
@@ -124,6 +128,10 @@ impl Kernels for Guard {
 
     fn gate(&self) -> Box<dyn Gate> {
         self.choose("gates".into(), layers::gate).gate()
+    }
+
+    fn lookup(&self) -> Box<dyn Lookup> {
+        self.choose("lookups".into(), layers::lookup).lookup()
     }
 
     fn kv_cache(&self, shape: CacheShape, heads: usize, blocks: usize) -> Result<Box<dyn KvCache>> {

@@ -1,4 +1,4 @@
-//! The checks of products, norms, gates and a tower's attention.
+//! The checks of products, norms, gates, lookups and a tower's attention.
 
 use candle_core::{Device, Result, Tensor};
 
@@ -92,6 +92,14 @@ pub fn gate(kernels: &dyn Kernels) -> Outcome {
     compare(Operation::Gate, "3 x 300".into(), kernels, |kernels| {
         let input = |seed| to_kernels(&random(seed, &[3, 300], 4.0)?, kernels);
         Ok(vec![kernels.gate().forward(&input(1)?, &input(2)?)?])
+    })
+}
+
+pub fn lookup(kernels: &dyn Kernels) -> Outcome {
+    compare(Operation::Lookup, "4 of 9 x 300".into(), kernels, |kernels| {
+        let table = to_kernels(&random(1, &[9, 300], 1.0)?, kernels)?;
+        let indices = kernels.upload(&Tensor::new(&[8u32, 0, 3, 3], &Device::Cpu)?)?;
+        Ok(vec![kernels.lookup().rows(&table, &indices)?])
     })
 }
 

@@ -80,7 +80,7 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
     outcomes.extend(recurrences.map(|(heads, key_heads, key_dim, value_dim, taps)| {
         recurrence(kernels, RecurrenceShape { heads, key_heads, key_dim, value_dim, taps })
     }));
-    outcomes.push(layers::gate(kernels));
+    outcomes.extend([layers::gate(kernels), layers::lookup(kernels)]);
     let vocabularies = shapes(vec![5, 1100], vec![32_064, 49_280, 151_936, 248_320], large);
     outcomes.extend(vocabularies.map(|vocabulary| sampling(kernels, vocabulary)));
     Ok(outcomes)

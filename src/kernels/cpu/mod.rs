@@ -95,6 +95,10 @@ impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
         DType::F32
     }
 
+    fn spare_rows(&self) -> usize {
+        6
+    }
+
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {
         Ok(Box::new(PackedLinear::<M>::new(self.product_set, self.pool.clone(), weights)?))
     }

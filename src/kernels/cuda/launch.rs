@@ -38,6 +38,7 @@ macro_rules! arguments {
 arguments! {
     Finish { product: Address, bias: Address, residual: Address, out: Address, width: u32, activation: u32 }
     Attenuate { x: Address, gates: Address, width: u32, _pad: u32 }
+    Gather { table: Address, indices: Address, out: Address, height: u32, width: u32 }
     Recur {
         x: Address, spans: Address, states: Address,
         filters: Address, decay_rates: Address, step_biases: Address, scale: Address, out: Address,
@@ -99,6 +100,12 @@ fn threads_for(width: u32, each: usize) -> usize {
 impl Finish {
     pub fn over(self, rows: usize) -> Launch<Self> {
         by_rows("finish", rows, self.width as usize, self)
+    }
+}
+
+impl Gather {
+    pub fn over(self, rows: usize) -> Launch<Self> {
+        by_rows("gather", rows, self.width as usize, self)
     }
 }
 

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{
-    CacheShape, Gate, Kernels, KvCache, Linear, Norm, NormWeights, Pending, PixelValues,
+    CacheShape, Gate, Kernels, KvCache, Linear, Lookup, Norm, NormWeights, Pending, PixelValues,
     Projection, Recurrence, RecurrenceWeights, Sampler, WindowAttention,
 };
 use gpu::{Driver, Gpu};
@@ -52,6 +52,11 @@ impl Kernels for Cuda {
 
     fn activation_dtype(&self) -> DType {
         self.0.dtype
+    }
+
+    /// A GPU of today multiplies over a hundred rows in the time that it takes to read the weights.
+    fn spare_rows(&self) -> usize {
+        64
     }
 
     fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -90,6 +95,10 @@ impl Kernels for Cuda {
 
     fn gate(&self) -> Box<dyn Gate> {
         Box::new(rows::RowGate(self.0.clone()))
+    }
+
+    fn lookup(&self) -> Box<dyn Lookup> {
+        Box::new(rows::RowLookup(self.0.clone()))
     }
 
     fn kv_cache(&self, shape: CacheShape, heads: usize, blocks: usize) -> Result<Box<dyn KvCache>> {

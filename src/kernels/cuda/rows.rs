@@ -1,4 +1,4 @@
-//! The operations that treat each row alone: products, norms and gates.
+//! The operations that treat each row alone: products, norms, gates and lookups.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::gpu::Gpu;
-use super::launch::{Attenuate, Finish, Gemm, NULL, Normalize};
-use crate::kernels::{Activation, Affine, Gate, Linear, Norm, NormWeights, Projection};
+use super::launch::{Attenuate, Finish, Gather, Gemm, NULL, Normalize};
+use crate::kernels::{Activation, Affine, Gate, Linear, Lookup, Norm, NormWeights, Projection};
 
 /// Matches the enum `Activation` in the kernels' source, value for value.
 #[derive(Clone, Copy, PartialEq)]
@@ -165,5 +165,29 @@ impl Gate for RowGate {
         // SAFETY: both tensors have `rows` of `width`.
         unsafe { self.0.run(attenuate.over(rows))? };
         Ok(x.clone())
+    }
+}
+
+/// candle's own uploads the tensors' shapes from pageable memory, for which the host may have to wait.
+pub struct RowLookup(pub Arc<Gpu>);
+
+impl Lookup for RowLookup {
+    fn rows(&self, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+        let gpu = &self.0;
+        let ((height, width), rows) = (table.dims2()?, indices.dims1()?);
+        if indices.dtype() != DType::U32 {
+            bail!("a CUDA kernel needs u32 indices, not {indices:?}");
+        }
+        let out = gpu.output((rows, width), gpu.dtype)?;
+        let gather = Gather {
+            table: gpu.matrix(table, height, width)?,
+            indices: gpu.address(indices)?,
+            out: gpu.address(&out)?,
+            height: height as u32,
+            width: width as u32,
+        };
+        // SAFETY: there is an index for each row of `out`, and the kernel keeps each within the table.
+        unsafe { gpu.run(gather.over(rows))? };
+        Ok(out)
     }
 }

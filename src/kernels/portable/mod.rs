@@ -94,6 +94,14 @@ impl Norm for NormWeights {
     }
 }
 
+pub struct IndexSelect;
+
+impl super::Lookup for IndexSelect {
+    fn rows(&self, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+        table.index_select(indices, 0)
+    }
+}
+
 pub struct Sigmoid;
 
 impl Gate for Sigmoid {

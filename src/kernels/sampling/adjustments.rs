@@ -30,6 +30,11 @@ pub struct Penalty {
     pub subtracted: f32,
 }
 
+#[inline]
+pub fn is_in_mask(mask: &[u32], token: usize) -> bool {
+    mask.get(token / 32).is_some_and(|bits| bits >> (token % 32) & 1 == 1)
+}
+
 impl Adjustments<'_> {
     pub fn apply(&self, logits: &mut [f32]) {
         for &Bias { token, added } in self.biases {
@@ -45,7 +50,7 @@ impl Adjustments<'_> {
         }
         let Some(allowed) = self.allowed else { return };
         for (token, logit) in logits.iter_mut().enumerate() {
-            if allowed.get(token / 32).is_none_or(|bits| bits >> (token % 32) & 1 == 0) {
+            if !is_in_mask(allowed, token) {
                 *logit = f32::NEG_INFINITY;
             }
         }

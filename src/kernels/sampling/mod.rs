@@ -7,7 +7,7 @@ pub(super) mod scores;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{Pending, moved};
-pub use adjustments::{Adjustments, Bias, Penalty};
+pub use adjustments::{Adjustments, Bias, Penalty, is_in_mask};
 pub use filters::Filters;
 pub use scores::{Scored, best, likeliest, log_softmax};
 

@@ -14,7 +14,7 @@ use super::layers::{Layer, LayerShape, place};
 use super::rope::Rope;
 use super::{Batch, Cache};
 use crate::kernels::{
-    Activation, Affine, CacheShape, Kernels, Linear, Norm, Pass, Projection, Recurrence,
+    Activation, Affine, CacheShape, Kernels, Linear, Lookup, Norm, Pass, Projection, Recurrence,
     RecurrenceShape, Rotation, States,
 };
 use attention::Attention;
@@ -45,6 +45,7 @@ pub struct Decoder {
     rope: Rope,
     logn_length: Option<usize>,
     embeddings: Tensor,
+    lookup: Box<dyn Lookup>,
     layers: Vec<(Layer, Mixer)>,
     norm: Box<dyn Norm>,
     head: Box<dyn Linear>,
@@ -75,6 +76,7 @@ impl Decoder {
                 Activation::Identity,
             ))?,
             embeddings: kernels.upload(&embeddings.to_dtype(kernels.storage_dtype())?)?,
+            lookup: kernels.lookup(),
             layers: load_layers(&weights.at("layers"), &config, shape)?,
             recurrences: (0..depth).filter_map(|index| config.recurrence_of(index)).collect(),
             norm: shape.norm(weights.at("norm"), width)?,
@@ -124,11 +126,11 @@ impl Decoder {
             return Ok(None);
         }
         let rows = self.kernels.upload(&Tensor::new(&batch.logit_rows[..], &Device::Cpu)?)?;
-        self.head.forward(&x.index_select(&rows, 0)?, None).map(Some)
+        self.head.forward(&self.lookup.rows(&x, &rows)?, None).map(Some)
     }
 
     fn embed(&self, batch: &Batch) -> Result<Tensor> {
-        self.embeddings.index_select(&batch.tokens, 0)?.to_dtype(self.kernels.activation_dtype())
+        self.lookup.rows(&self.embeddings, &batch.tokens)?.to_dtype(self.kernels.activation_dtype())
     }
 
     /// Ends with the final norm.

@@ -1,4 +1,4 @@
-// What comes between the products: biases, activations, gates, residuals and norms.
+// What comes between the products: biases, activations, gates, residuals, lookups and norms.
 
 enum Activation : uint32_t { IDENTITY, GELU, GELU_TANH, QUICK_GELU, GATED };
 
@@ -46,6 +46,23 @@ DEVICE void attenuate(const Attenuate& a) {
     if (column >= a.width) return;
     const size_t at = (size_t)blockIdx.x * a.width + column;
     a.x[at] = T::narrow(T::widen(a.x[at]) * sigmoid(T::widen(a.gates[at])));
+}
+
+struct Gather {
+    const uint16_t* table;
+    const uint32_t* indices;
+    uint16_t* out;
+    uint32_t height;
+    uint32_t width;
+};
+
+// A block takes part of the row `blockIdx.x`. An index outside the table gives zeros.
+template <class T>
+DEVICE void gather(const Gather& a) {
+    const uint32_t column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (column >= a.width) return;
+    const uint32_t row = a.indices[blockIdx.x];
+    a.out[(size_t)blockIdx.x * a.width + column] = row < a.height ? a.table[(size_t)row * a.width + column] : 0;
 }
 
 struct Normalize {
