@@ -32,9 +32,9 @@ impl FromStr for Key {
 }
 
 /// What keeps a request's cached work from others. Two keys share none, whatever salts they send.
-pub fn cache_salt(key: Option<&Key>, own: Option<&str>) -> String {
+pub fn cache_salt(key: Option<&Key>, salt: Option<&str>) -> String {
     let key = key.map(|Key(hash)| hash.to_hex()).unwrap_or_default();
-    format!("{key}:{}", own.unwrap_or_default())
+    format!("{key}:{}", salt.unwrap_or_default())
 }
 
 pub async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {

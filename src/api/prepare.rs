@@ -104,7 +104,9 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
     })
     .await?;
 
-    ticket.add(validated.constraint_bytes + input.messages().map_or(0, |own| own.grown_bytes))?;
+    ticket.add(
+        validated.constraint_bytes + input.messages().map_or(0, |messages| messages.grown_bytes),
+    )?;
     if let Some(constraints) = validated.constraints.take() {
         let has_pictures = input.messages().is_some_and(|messages| !messages.images.is_empty());
         let values = if has_pictures { Values::AsPrinted } else { Values::AsInSchema };
@@ -114,7 +116,7 @@ async fn prepare_in_stages<R: Send + 'static, T: Send + 'static>(
         validated.options.grammar = Some(grammar);
     }
 
-    let given = input.messages().map(|own| std::mem::take(&mut own.images));
+    let given = input.messages().map(|messages| std::mem::take(&mut messages.images));
     let mut given = given.unwrap_or_default();
     app.fetcher.fetch_all(&mut given, &mut ticket).await?;
     let queue = if given.iter().any(Image::needs_child) { listing } else { parsing };

@@ -71,7 +71,7 @@ pub fn validate(
     let catalog = service.catalog();
     let vocabulary = &service.prompter.vocabulary;
     let (model, preset) = models::resolve(app, &catalog, fields.model.as_deref())?;
-    let constraint_bytes = tools.bytes + format.as_ref().map_or(0, |own| own.bytes);
+    let constraint_bytes = tools.bytes + format.as_ref().map_or(0, |format| format.bytes);
     let style = service.prompter.call_style;
     let constraints = Constraints::new(format, &tools, style);
     if constraints.is_some() {
@@ -87,7 +87,7 @@ pub fn validate(
             messages.set_variables(fields.take_template_variables());
             let shown = constraints
                 .iter()
-                .flat_map(|own| own.shown(style, fields.show_schema == Some(true)));
+                .flat_map(|constraints| constraints.shown(style, fields.show_schema == Some(true)));
             shown.for_each(|content| messages.show(content));
         }
         Input::Raw(RawPrompt::Tokens(tokens)) => tokens

@@ -91,7 +91,8 @@ impl<'a> Caption<'a> {
 }
 
 fn next_logits(model: &Model, cache: &mut Cache, captions: &[Caption]) -> Result<Vec<Vec<f32>>> {
-    let last_tokens = Vec::from_iter(captions.iter().flat_map(|own| own.tokens.last().copied()));
+    let last_tokens =
+        Vec::from_iter(captions.iter().flat_map(|caption| caption.tokens.last().copied()));
     let mut batch = Batch::new(model.upload_ids(&last_tokens)?);
     for Caption { prompt, blocks, state, tokens } in captions {
         let last = tokens.len() - 1..tokens.len();

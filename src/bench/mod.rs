@@ -72,22 +72,27 @@ impl Bench<'_> {
         let repeats = repeats.collect::<Result<Vec<_>>>()?;
         let tokens = self.work.tokens as f64;
         let total = |repeat: &Repeat, kind: Kind| {
-            let ends = repeat[kind as usize].iter().map(|own| own.last_token);
+            let ends = repeat[kind as usize].iter().map(|timing| timing.last_token);
             tokens * clients as f64 / Spread::of(ends).max
         };
-        let to_plain =
-            |kind| Spread::of(repeats.iter().map(|own| total(own, kind) / total(own, Kind::Plain)));
+        let to_plain = |kind| {
+            Spread::of(
+                repeats.iter().map(|repeat| total(repeat, kind) / total(repeat, Kind::Plain)),
+            )
+        };
         let typical = |figure: &dyn Fn(&Timing) -> f64| {
-            let plain_rounds = repeats.iter().map(|own| &own[Kind::Plain as usize]);
+            let plain_rounds = repeats.iter().map(|repeat| &repeat[Kind::Plain as usize]);
             Spread::of(plain_rounds.map(|round| Spread::of(round.iter().map(figure)).median))
         };
         let row = Row {
             clients,
-            first_token_ms: typical(&|own| 1e3 * own.first_token),
-            stream_tokens_per_second: typical(&|own| {
-                (tokens - 1.0) / (own.last_token - own.first_token)
+            first_token_ms: typical(&|timing| 1e3 * timing.first_token),
+            stream_tokens_per_second: typical(&|timing| {
+                (tokens - 1.0) / (timing.last_token - timing.first_token)
             }),
-            total_tokens_per_second: Spread::of(repeats.iter().map(|own| total(own, Kind::Plain))),
+            total_tokens_per_second: Spread::of(
+                repeats.iter().map(|repeat| total(repeat, Kind::Plain)),
+            ),
             steered_to_unsteered: to_plain(Kind::Steered),
             logprobs_to_plain: to_plain(Kind::Logprobs),
             schema_to_plain: to_plain(Kind::Schema),

@@ -23,8 +23,9 @@ pub fn run(args: Args) -> Result<()> {
     let device = placement.open()?;
     let mut out = std::io::stdout();
     let floats = [DType::BF16, DType::F16, DType::F32].map(Precision::Float);
-    let precisions =
-        placement.precision.map_or([&floats[..], &[Precision::Int8]].concat(), |own| vec![own]);
+    let precisions = placement
+        .precision
+        .map_or([&floats[..], &[Precision::Int8]].concat(), |chosen| vec![chosen]);
     let mut checks = 0;
     let mut failures = 0;
     let mut row = |[kernels, dtype, operation, shape, error, limit, result]: [&str; 7]| {

@@ -61,7 +61,7 @@ pub fn run(command: Command) -> Result<()> {
             replacing.claim(&out, None)?;
             let image = LocalFile::from_path_or_url(image)?;
             let text = LocalFile::from_path_or_url(text)?;
-            let [image, text] = [&image, &text].map(|own| (&*own.path, &*own.origin));
+            let [image, text] = [&image, &text].map(|file| (&*file.path, &*file.origin));
             steering::import(image, text, model)?.write(&out)?;
             show(&out)
         }
@@ -78,7 +78,7 @@ fn show(file: &Path) -> Result<()> {
     row("model", &directions.model)?;
     row("shape", &directions.shape.to_string())?;
     row("strengths", &directions.strengths.to_string())?;
-    if directions.is_weighted {
+    if directions.is_fitted {
         row("weights", "each head's is the length of its direction")?;
     }
     for (name, vector) in directions.named() {

@@ -195,7 +195,8 @@ impl Args {
             {
                 let tuning = directions.provenance.get(TUNING);
                 let why = tuning.map_or("They have not been tuned.", String::as_str);
-                let helpful = catalog.library.find(|own| own.strengths != Strengths::default());
+                let helpful =
+                    catalog.library.find(|directions| directions.strengths != Strengths::default());
                 let advice = match helpful {
                     Some(other) => {
                         format!("To steer every answer, put {other} first in --directions")

@@ -268,8 +268,8 @@ impl Group<Answering> {
 fn take_outputs_by_branch(strands: &mut [StrandWork]) -> Vec<Vec<Output>> {
     let mut by_branch = vec![Vec::new(); strands[0].outputs.len()];
     for strand in strands {
-        for (all, own) in by_branch.iter_mut().zip(strand.outputs.drain(..)) {
-            all.push(own);
+        for (all, output) in by_branch.iter_mut().zip(strand.outputs.drain(..)) {
+            all.push(output);
         }
     }
     by_branch

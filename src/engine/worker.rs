@@ -158,7 +158,8 @@ impl Worker {
 
     fn publish_load(&self) {
         let requests = self.scheduler.running.iter().map(|group| &group.answer.request);
-        let tickets: HashSet<_> = requests.map(|own| Arc::as_ptr(&own.ticket).addr()).collect();
+        let tickets: HashSet<_> =
+            requests.map(|request| Arc::as_ptr(&request.ticket).addr()).collect();
         self.load.send_replace(Load {
             running: tickets.len(),
             cache_usage: self.scheduler.cache_usage(),
@@ -175,7 +176,7 @@ impl Worker {
             shifts: plan
                 .shifts
                 .iter()
-                .map(|own| groups[own.group].shifted_stem(own.strand))
+                .map(|index| groups[index.group].shifted_stem(index.strand))
                 .collect(),
             chunks: plan.pieces.iter().map(|piece| groups[piece.of.group].chunk(piece)).collect(),
         })?;
@@ -209,7 +210,8 @@ impl Worker {
     }
 
     fn draw(&mut self, ready: &[Ready]) -> Result<()> {
-        let rows: HashMap<_, _> = ready.iter().map(|own| (own.piece.of.group, own.row)).collect();
+        let rows: HashMap<_, _> =
+            ready.iter().map(|branch| (branch.piece.of.group, branch.row)).collect();
         let mut ids = Vec::new();
         let mut draws = Vec::new();
         for (index, group) in self.scheduler.running.iter_mut().enumerate() {
@@ -223,11 +225,13 @@ impl Worker {
     /// Brings logits to the searches that need them on the host.
     fn search(&mut self, mut ready: Vec<Ready>) -> Result<()> {
         let groups = &mut self.scheduler.running;
-        ready
-            .retain(|own| matches!(groups[own.piece.of.group].answer.picker, Picker::Searches(..)));
-        let rows = Vec::from_iter(ready.iter().map(|own| own.row));
-        for (own, logits) in ready.into_iter().zip(self.executor.read_logits(&rows)?) {
-            groups[own.piece.of.group].set_output(own.piece, Output { logits, notes: own.notes });
+        ready.retain(|branch| {
+            matches!(groups[branch.piece.of.group].answer.picker, Picker::Searches(..))
+        });
+        let rows = Vec::from_iter(ready.iter().map(|branch| branch.row));
+        for (branch, logits) in ready.into_iter().zip(self.executor.read_logits(&rows)?) {
+            groups[branch.piece.of.group]
+                .set_output(branch.piece, Output { logits, notes: branch.notes });
         }
         for index in 0..groups.len() {
             match self.scheduler.running[index].search(&self.vocabulary)? {

@@ -55,7 +55,9 @@ impl Row {
             name,
             is_control,
             names,
-            scores: scores.map(|own| own.into_iter().map(|(_, score)| score).collect()).collect(),
+            scores: scores
+                .map(|of_draw| of_draw.into_iter().map(|(_, score)| score).collect())
+                .collect(),
         }
     }
 
@@ -69,7 +71,9 @@ impl Row {
     }
 
     pub fn minus(&self, other: &Self, score: &str) -> Estimate {
-        Estimate::of(self.values(score).zip(other.values(score)).map(|(own, other)| own - other))
+        Estimate::of(
+            self.values(score).zip(other.values(score)).map(|(value, other)| value - other),
+        )
     }
 }
 
@@ -119,19 +123,25 @@ impl Comparison {
         // Marks alone leave the answers as they were, so there is nothing to compare.
         let only_marks = |arm: &Answers| arm.is_marking && arm.texts == arms[0].texts;
         for arm in arms[1..].iter().filter(|arm| !is_random(arm) && !only_marks(arm)) {
-            let own = row(arm);
+            let of_arm = row(arm);
             let random = arms.iter().find(|other| other.arm == random_twin(&arm.arm));
             let Some((chair, baseline)) = &baseline else {
-                all.verdicts.push(Verdict::by_first_score(&own, &all.rows[0], &own.names, photos));
-                all.rows.extend([own].into_iter().chain(random.map(row)));
+                all.verdicts.push(Verdict::by_first_score(
+                    &of_arm,
+                    &all.rows[0],
+                    &of_arm.names,
+                    photos,
+                ));
+                all.rows.extend([of_arm].into_iter().chain(random.map(row)));
                 continue;
             };
             let own_captions = captions(chair, arm);
             // Whichever recalls more is cut to the other's recall, and at a tie both are. The
             // length is fitted again in each draw, since the recall to match is uncertain too.
             let at_equal_recall = |other: &Row, other_captions: &[Caption]| {
-                let recalls =
-                    || draws.iter().zip(own.values(Chair::RECALL).zip(other.values(Chair::RECALL)));
+                let recalls = || {
+                    draws.iter().zip(of_arm.values(Chair::RECALL).zip(other.values(Chair::RECALL)))
+                };
                 let cut_own = recalls()
                     .map(|(draw, (_, theirs))| chair.cut_to_recall(&own_captions, draw, theirs));
                 let cut_other = recalls()
@@ -145,13 +155,13 @@ impl Comparison {
                 (at_equal_recall(&row, &captions(chair, random)).0, row)
             });
             all.verdicts.push(Verdict::by_controls(
-                &own,
+                &of_arm,
                 &all.rows[0],
                 gap,
                 random.as_ref(),
                 photos,
             ));
-            all.rows.extend([own, control].into_iter().chain(random.map(|(_, row)| row)));
+            all.rows.extend([of_arm, control].into_iter().chain(random.map(|(_, row)| row)));
         }
         if let Some((chair, captions)) = &baseline {
             let longest = captions.iter().map(|caption| caption.length).max().unwrap_or(0);

@@ -67,14 +67,15 @@ impl Marks {
                 let is_own = |mark: &&Checked| {
                     spans.iter().any(|span| overlap(span, &mark.place.bytes_in(text)))
                 };
-                let own = || marks.objects.iter().filter(is_own);
-                let confidence = own().filter_map(|mark| mark.verdict.confidence).reduce(f64::min);
-                let is_doubted = own().any(|mark| mark.verdict.is_doubted());
+                let of_object = || marks.objects.iter().filter(is_own);
+                let confidence =
+                    of_object().filter_map(|mark| mark.verdict.confidence).reduce(f64::min);
+                let is_doubted = of_object().any(|mark| mark.verdict.is_doubted());
                 samples.push(Sample { is_invented, confidence, is_doubted });
             }
         }
         let checked =
-            Vec::from_iter(samples.iter().copied().filter(|own| own.confidence.is_some()));
+            Vec::from_iter(samples.iter().copied().filter(|sample| sample.confidence.is_some()));
         Some(Self {
             arm: answers.arm.clone(),
             all: Separation::new(&samples),
@@ -102,19 +103,20 @@ impl Sample {
 impl Separation {
     fn new(samples: &[Sample]) -> Self {
         let (invented, mut real): (Vec<&Sample>, Vec<_>) =
-            samples.iter().partition(|own| own.is_invented);
+            samples.iter().partition(|sample| sample.is_invented);
         real.sort_by(|a, b| a.rank().total_cmp(&b.rank()));
-        let threshold = real.get(real.len() * FALSE_ALARMS / 100).map_or(1.0, |own| own.rank());
+        let threshold =
+            real.get(real.len() * FALSE_ALARMS / 100).map_or(1.0, |sample| sample.rank());
         let percent = |group: &[&Sample], holds: &dyn Fn(&Sample) -> bool| {
-            100.0 * share(group.iter().filter(|own| holds(own)).count(), group.len())
+            100.0 * share(group.iter().filter(|sample| holds(sample)).count(), group.len())
         };
         Self {
             real: real.len(),
             invented: invented.len(),
             auroc: auroc(&ranked(samples)),
-            caught: percent(&invented, &|own| own.is_doubted),
-            wrongly_doubted: percent(&real, &|own| own.is_doubted),
-            caught_at_6: percent(&invented, &|own| own.rank() < threshold),
+            caught: percent(&invented, &|sample| sample.is_doubted),
+            wrongly_doubted: percent(&real, &|sample| sample.is_doubted),
+            caught_at_6: percent(&invented, &|sample| sample.rank() < threshold),
         }
     }
 }
@@ -157,10 +159,11 @@ mod tests {
         let sample = |is_invented, confidence: Option<f64>| Sample {
             is_invented,
             confidence,
-            is_doubted: confidence.is_some_and(|own| own < 0.5),
+            is_doubted: confidence.is_some_and(|confidence| confidence < 0.5),
         };
-        let real = [Some(0.2), Some(0.6), Some(0.9), None].map(|own| sample(false, own));
-        let invented = [Some(0.1), Some(0.6), None].map(|own| sample(true, own));
+        let real =
+            [Some(0.2), Some(0.6), Some(0.9), None].map(|confidence| sample(false, confidence));
+        let invented = [Some(0.1), Some(0.6), None].map(|confidence| sample(true, confidence));
         let found = Separation::new(&[&real[..], &invented].concat());
         // The invented ones lose to 4, 2.5 and 0.5 of the real ones.
         assert_eq!(found.auroc, 7.0 / 12.0);

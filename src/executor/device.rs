@@ -114,10 +114,13 @@ impl Placement {
             for &precision in precisions {
                 tuned.extend(kernels::tuned(&device, precision, self.threads)?);
             }
-            if let Some(chosen) = tuned.iter().find(|own| name == "auto" || name == own.name()) {
+            if let Some(chosen) =
+                tuned.iter().find(|kernels| name == "auto" || name == kernels.name())
+            {
                 return Ok(Arc::new(Guard::new(chosen.clone())));
             }
-            let names = BTreeSet::from_iter(tuned.iter().map(|own| own.name()).chain(["portable"]));
+            let names =
+                BTreeSet::from_iter(tuned.iter().map(|kernels| kernels.name()).chain(["portable"]));
             ensure!(
                 name == "auto",
                 "this device has no {name} kernels for {}. It has: {}",

@@ -80,7 +80,10 @@ impl Tiles {
             Encoding::Known(tensor) => tensor,
             Encoding::New(index) => encoded[index].clone(),
         };
-        Ok(by_chunk.into_iter().map(|own| own.into_iter().map(tensor).collect()).collect())
+        Ok(by_chunk
+            .into_iter()
+            .map(|of_chunk| of_chunk.into_iter().map(tensor).collect())
+            .collect())
     }
 
     /// A tile with a hook is encoded at once. Any other new one waits in `new_tiles`, for one batch.
@@ -95,7 +98,7 @@ impl Tiles {
         if let Some(held) = chunk.held_tile.filter(|held| held.first_position == start) {
             return Ok(Encoding::Known(held.encoded.clone()));
         }
-        let index = chunk.prompt.tiles.partition_point(|own| own.positions.start < start);
+        let index = chunk.prompt.tiles.partition_point(|other| other.positions.start < start);
         let key = match self.source(tile, chunk.tower_hooks.get(index), chunk.cache_salt) {
             Source::Known(known) => return Ok(Encoding::Known(known)),
             Source::Hooked(hook) => {

@@ -29,7 +29,9 @@ impl Adam {
 
     pub fn fits(&self, shape: CacheShape) -> bool {
         let count = Self::new(shape).weights.len();
-        [&self.weights, &self.mean_gradient, &self.mean_square].iter().all(|own| own.len() == count)
+        [&self.weights, &self.mean_gradient, &self.mean_square]
+            .iter()
+            .all(|values| values.len() == count)
     }
 
     /// `pairs` is how many pairs of a key's values RoPE rotates.
@@ -46,11 +48,11 @@ impl Adam {
         let mean_bias = 1.0 - MEAN_DECAY.powi(self.steps);
         let square_bias = 1.0 - SQUARE_DECAY.powi(self.steps);
         for index in (0..gradient.len()).filter(|&index| is_learned(index, shape, pairs)) {
-            let own = gradient[index] * shortening;
+            let slope = gradient[index] * shortening;
             let mean = &mut self.mean_gradient[index];
             let square = &mut self.mean_square[index];
-            *mean = MEAN_DECAY * *mean + (1.0 - MEAN_DECAY) * own;
-            *square = SQUARE_DECAY * *square + (1.0 - SQUARE_DECAY) * own * own;
+            *mean = MEAN_DECAY * *mean + (1.0 - MEAN_DECAY) * slope;
+            *square = SQUARE_DECAY * *square + (1.0 - SQUARE_DECAY) * slope * slope;
             let spread = (*square / square_bias).sqrt() + 1e-8;
             self.weights[index] -= rate * (*mean / mean_bias) / spread;
         }

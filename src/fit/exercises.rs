@@ -116,7 +116,7 @@ pub fn exercises(
 
     let (prompt, length) = match (number.is_multiple_of(2), &*item.question) {
         (true, Message::DESCRIBE) => (Message::DESCRIBE, Length::Detailed),
-        (true, own) => (own, Length::Unknown),
+        (true, prompt) => (prompt, Length::Unknown),
         (false, _) => cycled(&LONG_PROMPTS, number / 2),
     };
     let mut exercises = vec![of_photo(prompt, None, Aim::Improve(length))];

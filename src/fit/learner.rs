@@ -115,9 +115,9 @@ impl Learner {
 
         let mut layers = Vec::new();
         for (layer, parts) in stem.0.iter().enumerate() {
-            let own = by_kind.get_on_dim(2, layer)?;
+            let of_layer = by_kind.get_on_dim(2, layer)?;
             let nudged = |part: usize| {
-                let toward = own.get_on_dim(1, part)?.contiguous()?.index_select(&kinds, 0)?;
+                let toward = of_layer.get_on_dim(1, part)?.contiguous()?.index_select(&kinds, 0)?;
                 nudge(&parts[part], &toward, Push::Weighted(1.0))
             };
             layers.push([nudged(0)?, nudged(1)?]);

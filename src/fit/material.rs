@@ -36,7 +36,7 @@ impl Material {
         seed: u64,
     ) -> Result<Self> {
         ensure!(
-            start.as_ref().is_none_or(|start| start.is_weighted),
+            start.as_ref().is_none_or(|start| start.is_fitted),
             "--from takes fitted directions, and these are extracted"
         );
         ensure!(

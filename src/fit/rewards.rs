@@ -261,7 +261,7 @@ impl Namings<'_> {
     fn lead_ins(&self, of_names: &[Reward]) -> Vec<Reward> {
         let mut expected = vec![0.0; self.draws.len()];
         for &Reward { place, token, amount } in of_names {
-            let scored = self.draws[place].top.iter().find(|(own, _)| *own == token);
+            let scored = self.draws[place].top.iter().find(|(candidate, _)| *candidate == token);
             expected[place] += scored.map_or(0.0, |(_, logprob)| logprob.exp() * amount);
         }
         let mut rewards = Vec::new();

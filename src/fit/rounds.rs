@@ -124,9 +124,9 @@ impl Rounds<'_> {
         let at_once = teacher.service.most_sequences();
         map_in_parallel(&Vec::from_iter(sittings), at_once, |sitting| {
             let photo = sitting.item.photo.display();
-            let own = service::wait_for(teacher.lessons(sitting, &permits));
+            let lessons = service::wait_for(teacher.lessons(sitting, &permits));
             progress.advance();
-            own.with_context(|| format!("cannot learn from {photo}"))
+            lessons.with_context(|| format!("cannot learn from {photo}"))
         })
     }
 
@@ -171,7 +171,7 @@ impl Rounds<'_> {
             })?;
             let mut sum = vec![0.0; adam.weights.len()];
             for gradient in gradients {
-                sum.iter_mut().zip(gradient).for_each(|(sum, own)| *sum += own);
+                sum.iter_mut().zip(gradient).for_each(|(sum, slope)| *sum += slope);
             }
             photos.iter().for_each(|_| progress.advance());
             let Learner(model) = self.learner;
@@ -188,7 +188,7 @@ impl Rounds<'_> {
         Directions {
             shape: model.shape,
             vectors: std::array::from_fn(|index| adam.weights[index * size..][..size].into()),
-            is_weighted: true,
+            is_fitted: true,
             strengths: Strengths::ONES,
             model: model.name.clone(),
             provenance: BTreeMap::from_iter(

@@ -109,7 +109,7 @@ fn a_served_shift_is_the_one_that_was_learned() -> Result<()> {
         let shape = model.identity.shape;
         let directions = Directions {
             vectors: std::array::from_fn(|index| flat(tensors.get(index).unwrap()).into()),
-            is_weighted: true,
+            is_fitted: true,
             strengths: Strengths::ONES,
             ..Directions::clone(&Shift::random(shape).directions)
         };
@@ -167,7 +167,8 @@ fn steps_from_zero_lower_the_loss_and_leave_fast_pairs_alone() {
     assert!(loss(&learner, &lesson, &adam.weights) < before - 1.0);
     let marks =
         |head: &[f32]| String::from_iter(head.iter().map(|&x| if x == 0.0 { '0' } else { 'x' }));
-    let first_heads = adam.weights.chunks(adam.weights.len() / 4).map(|own| marks(&own[..16]));
+    let first_heads =
+        adam.weights.chunks(adam.weights.len() / 4).map(|tensor| marks(&tensor[..16]));
     let [key, value] = ["0000xxxx0000xxxx", "xxxxxxxxxxxxxxxx"];
     assert_eq!(Vec::from_iter(first_heads), [key, value, key, value]);
 }

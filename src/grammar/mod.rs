@@ -53,12 +53,12 @@ impl Grammar {
 
     /// An estimate of the memory that it takes before the first token.
     pub fn bytes(&self) -> usize {
-        self.matchers().map(|own| own.bytes).sum()
+        self.matchers().map(|matcher| matcher.bytes).sum()
     }
 
     /// If its calls are in XML, what is needed to read them.
     pub fn signatures(&self) -> Option<Arc<Signatures>> {
-        self.matchers().find_map(|own| own.signatures.clone())
+        self.matchers().find_map(|matcher| matcher.signatures.clone())
     }
 
     /// `None` unless its text is JSON.
@@ -81,7 +81,7 @@ impl Grammar {
 
     /// A mask with a bit set for each token that may come next. `None` if any may.
     pub fn allowed(&self) -> Option<&[u32]> {
-        self.matcher.as_ref().map(|own| own.allowed.as_slice())
+        self.matcher.as_ref().map(|matcher| matcher.allowed.as_slice())
     }
 
     /// Whether this token, if it came next, would be part of the calls.

@@ -33,9 +33,9 @@ pub fn most_in_a_row(schema: &Value) -> usize {
 
 impl Counter<'_> {
     fn most_within(&mut self, part: &Value) -> usize {
-        let own = if part.is_object() { self.runs(part, 0).longest } else { 0 };
+        let at_top = if part.is_object() { self.runs(part, 0).longest } else { 0 };
         let inner = part.as_object().into_iter().flat_map(Map::values).chain(items(part));
-        inner.map(|inner| self.most_within(inner)).fold(own, usize::max)
+        inner.map(|inner| self.most_within(inner)).fold(at_top, usize::max)
     }
 
     fn runs(&mut self, part: &Value, depth: usize) -> Runs {

@@ -133,15 +133,17 @@ impl Restater<'_> {
         for (keyword, inner) in keywords {
             match inner {
                 Value::Object(parts) if MAPS_OF_SCHEMAS.contains(&&**keyword) => {
-                    parts.iter_mut().for_each(|(name, own)| self.descend(&[keyword, name], own));
+                    parts
+                        .iter_mut()
+                        .for_each(|(name, child)| self.descend(&[keyword, name], child));
                 }
                 _ if !SCHEMAS_OR_LISTS.contains(&&**keyword) => {}
                 Value::Array(parts) => {
-                    for (index, own) in parts.iter_mut().enumerate() {
-                        self.descend(&[keyword, &index.to_string()], own);
+                    for (index, child) in parts.iter_mut().enumerate() {
+                        self.descend(&[keyword, &index.to_string()], child);
                     }
                 }
-                own => self.descend(&[keyword], own),
+                child => self.descend(&[keyword], child),
             }
         }
     }
@@ -160,7 +162,8 @@ impl Restater<'_> {
         if keywords.contains_key("oneOf") {
             obstacles.one_of.get_or_insert_with(|| path.clone());
         }
-        if let Some(keyword) = UNENFORCEABLE.iter().find(|&&own| keywords.contains_key(own)) {
+        if let Some(keyword) = UNENFORCEABLE.iter().find(|&&keyword| keywords.contains_key(keyword))
+        {
             let advice = "cannot be checked while the answer is written. Leave it out";
             obstacles.keyword.get_or_insert_with(|| format!("`{keyword}` at #{path} {advice}"));
         }

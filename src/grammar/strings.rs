@@ -65,8 +65,9 @@ pub fn restate_key_rule(keywords: &mut Keywords, schema: &Value, bytes_left: &mu
         other => !is_annotation(other),
     });
     if !rule.is_empty() {
-        let names_keys =
-            ["properties", "patternProperties"].iter().any(|&own| keywords.contains_key(own));
+        let names_keys = ["properties", "patternProperties"]
+            .iter()
+            .any(|&keyword| keywords.contains_key(keyword));
         let Some(pattern) = key_pattern(&rule).filter(|_| !names_keys) else { return };
         let values = keywords.insert("additionalProperties".into(), false.into());
         let values = Keywords::from_iter([(pattern, values.unwrap_or(true.into()))]);

@@ -31,9 +31,9 @@ impl Typed {
     /// Changes the schema to allow the printed forms too.
     pub fn loosen(schema: &mut Keywords) -> Self {
         let original = Value::Object(schema.clone());
-        if let Some(own) = type_of(&original, &Value::Null, 0) {
-            *schema = own.or_printed(original);
-            return Self(HashMap::from([(None, own.0)]));
+        if let Some(found) = type_of(&original, &Value::Null, 0) {
+            *schema = found.or_printed(original);
+            return Self(HashMap::from([(None, found.0)]));
         }
         let mut survey = Survey {
             schema: &original,
@@ -44,7 +44,7 @@ impl Typed {
         survey.visit(&original);
         let types = survey.settled();
         schema.iter_mut().for_each(|(keyword, inner)| loosen_within(keyword, inner, &types));
-        Self(types.into_iter().map(|(name, own)| (Some(name.into()), own.0)).collect())
+        Self(types.into_iter().map(|(name, found)| (Some(name.into()), found.0)).collect())
     }
 
     pub fn kind_at(&self, path: &[Step]) -> Option<Kind> {
@@ -87,9 +87,9 @@ impl<'a> Survey<'a> {
             let items = std::iter::successors(Some(property), |list| {
                 list.get("items").filter(|_| is_plain_list(list))
             });
-            let own = items.last().and_then(|item| type_of(item, self.schema, 0));
-            let known = self.types.entry(name).or_insert(own.clone());
-            known.take_if(|known| own.as_ref() != Some(known));
+            let found = items.last().and_then(|item| type_of(item, self.schema, 0));
+            let known = self.types.entry(name).or_insert(found.clone());
+            known.take_if(|known| found.as_ref() != Some(known));
         }
         let inner = part.as_object().into_iter().flat_map(Keywords::values);
         inner.chain(part.as_array().into_iter().flatten()).for_each(|inner| self.visit(inner));
@@ -100,7 +100,7 @@ impl<'a> Survey<'a> {
     fn settled(self) -> HashMap<&'a str, Type> {
         let Self { types, references, has_dictionary, .. } = self;
         let mut types =
-            HashMap::from_iter(types.into_iter().filter_map(|(name, own)| Some((name, own?))));
+            HashMap::from_iter(types.into_iter().filter_map(|(name, found)| Some((name, found?))));
         for reference in references {
             let steps = Vec::from_iter(reference.split('/'));
             for pair in steps.windows(2).filter(|pair| pair[0] == "properties") {
@@ -127,14 +127,14 @@ fn loosen_within(keyword: &str, part: &mut Value, types: &HashMap<&str, Type>) {
         _ if ["const", "enum"].contains(&keyword) => {}
         Value::Object(properties) if keyword == "properties" => {
             for (name, mut property) in properties {
-                let Some(own) = types.get(name.as_str()) else {
+                let Some(found) = types.get(name.as_str()) else {
                     loosen_within("", property, types);
                     continue;
                 };
                 while property.get("items").is_some() {
                     property = &mut property["items"];
                 }
-                *property = own.or_printed(property.take()).into();
+                *property = found.or_printed(property.take()).into();
             }
         }
         Value::Object(keywords) => {
@@ -169,7 +169,8 @@ fn type_of(part: &Value, schema: &Value, depth: usize) -> Option<Type> {
             branch["type"] == "null"
                 || !branch["pattern"].is_null() && branches[0] == json!({"type": "number"})
         };
-        let [branch] = Vec::from_iter(branches.iter().filter(|own| !is_beside(own)))[..] else {
+        let [branch] = Vec::from_iter(branches.iter().filter(|branch| !is_beside(branch)))[..]
+        else {
             return None;
         };
         return type_of(branch, schema, depth + 1);
@@ -196,7 +197,8 @@ fn moment_type(part: &Value) -> Option<Type> {
     };
     // Zod spells a format out as a pattern too. A narrower one would not let these through.
     let is_no_narrower = |pattern: &str| {
-        Regex::new(pattern).is_ok_and(|pattern| samples.iter().all(|own| pattern.is_match(own)))
+        Regex::new(pattern)
+            .is_ok_and(|pattern| samples.iter().all(|sample| pattern.is_match(sample)))
     };
     part["pattern"].as_str().is_none_or(is_no_narrower).then_some(Type(kind, Vec::new()))
 }

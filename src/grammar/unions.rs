@@ -31,7 +31,7 @@ pub fn require(branch: &mut Value, tag: &str, elsewhere: &mut Vec<(String, Strin
     elsewhere.extend(reference(branch).map(|pointer| (pointer, tag.into())));
     for keyword in ["oneOf", "anyOf"] {
         let inner = branch.get_mut(keyword).and_then(Value::as_array_mut);
-        inner.into_iter().flatten().for_each(|own| require(own, tag, elsewhere));
+        inner.into_iter().flatten().for_each(|part| require(part, tag, elsewhere));
     }
     if branch["properties"].get(tag).is_none() {
         return;
@@ -48,7 +48,9 @@ fn tag(keywords: &Keywords, schema: &Value) -> Option<String> {
     const LONGEST: usize = 256;
     let branches = keywords.get("oneOf").filter(|_| !keywords.contains_key("anyOf"))?.as_array()?;
     let branches = Vec::from_iter(branches.iter().map(|branch| resolved(branch, schema)));
-    let stated = keywords.get("discriminator").and_then(|own| own["propertyName"].as_str());
+    let stated = keywords
+        .get("discriminator")
+        .and_then(|discriminator| discriminator["propertyName"].as_str());
     let found = || {
         let mut names = branches.first()?["properties"].as_object()?.keys();
         names.find(|name| tells_apart(name, &branches)).map(String::as_str)

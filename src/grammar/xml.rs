@@ -139,14 +139,14 @@ fn admits_nothing(property: &Keywords) -> bool {
 /// The kind of a property and the rule for its value, if the model's template does not write it as
 /// JSON.
 fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> {
-    let own = Value::Object(cloned(rules(property)));
-    if own == json!({"type": "boolean"}) {
+    let stated = Value::Object(cloned(rules(property)));
+    if stated == json!({"type": "boolean"}) {
         return Some((Unquoted::Boolean, one_of(["true", "false", "True", "False"])));
     }
-    if own == json!({"type": ["string", "null"]}) {
+    if stated == json!({"type": ["string", "null"]}) {
         return Some((Unquoted::TextOrNull, "text".into()));
     }
-    if let Some([text, null]) = own["anyOf"].as_array().map(Vec::as_slice)
+    if let Some([text, null]) = stated["anyOf"].as_array().map(Vec::as_slice)
         && rules(property).count() == 1
         && *null == json!({"type": "null"})
     {
@@ -169,16 +169,16 @@ fn unquoted(property: &Keywords, root: &Keywords) -> Option<(Unquoted, String)> 
 
 /// The rule for a property that is any string, or one of a list of strings.
 fn text_rule(property: &Keywords, root: &Keywords) -> Option<String> {
-    let mut own = cloned(rules(definition(property, root).unwrap_or(property)));
-    let Some(choices) = own.remove("enum") else {
-        return (json!(own) == json!({"type": "string"})).then(|| "text".into());
+    let mut stated = cloned(rules(definition(property, root).unwrap_or(property)));
+    let Some(choices) = stated.remove("enum") else {
+        return (json!(stated) == json!({"type": "string"})).then(|| "text".into());
     };
     let lines = choices
         .as_array()?
         .iter()
         .map(|choice| choice.as_str().filter(|text| !text.contains('\n')));
     let lines: Vec<_> = lines.collect::<Option<_>>()?;
-    let has_no_other_rule = own.is_empty() || json!(own) == json!({"type": "string"});
+    let has_no_other_rule = stated.is_empty() || json!(stated) == json!({"type": "string"});
     (has_no_other_rule && !lines.is_empty()).then(|| one_of(lines))
 }
 
@@ -227,8 +227,8 @@ fn references(schema: &Value) -> Vec<&str> {
     match schema {
         Value::Array(items) => items.iter().flat_map(references).collect(),
         Value::Object(keywords) => {
-            let own = keywords.get("$ref").and_then(Value::as_str);
-            keywords.values().flat_map(references).chain(own).collect()
+            let reference = keywords.get("$ref").and_then(Value::as_str);
+            keywords.values().flat_map(references).chain(reference).collect()
         }
         _ => Vec::new(),
     }

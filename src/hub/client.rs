@@ -48,7 +48,7 @@ impl Client {
         let model = Url::parse(&format!("{}/{model}", endpoint.trim_end_matches('/')));
         let model = model.ok().filter(Url::has_host).context("HF_ENDPOINT is not a URL")?;
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
-        let silence = seconds.and_then(|own| Duration::try_from_secs_f64(own).ok());
+        let silence = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         // A blocking client's limit holds for each read, and not for the whole body.
         let client = |redirects| {
             reqwest::blocking::Client::builder()
@@ -75,7 +75,7 @@ impl Client {
             }
         })?;
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
-        let commit = header("x-repo-commit").filter(|own| is_plain(own));
+        let commit = header("x-repo-commit").filter(|commit| is_plain(commit));
         if response.status() == StatusCode::NOT_FOUND {
             return Ok(if commit.is_some() { Listing::NotInCommit } else { Listing::NotFound });
         }

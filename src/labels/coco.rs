@@ -33,7 +33,10 @@ impl TryFrom<Value> for Number {
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
-        number.filter(|own| own.is_finite()).map(Self).ok_or("a size or a box must be of numbers")
+        number
+            .filter(|number| number.is_finite())
+            .map(Self)
+            .ok_or("a size or a box must be of numbers")
     }
 }
 
@@ -176,7 +179,8 @@ fn check_ids<'a>(
 
 /// Roboflow adds a category over the others, which no object has. Its name is left empty.
 fn class_names(categories: &[Category], objects: &[Instance]) -> Vec<String> {
-    let used = HashSet::<_>::from_iter(objects.iter().filter_map(|own| own.category_id.as_ref()));
+    let used =
+        HashSet::<_>::from_iter(objects.iter().filter_map(|object| object.category_id.as_ref()));
     let mut parents = HashSet::new();
     for Category { name, supercategory, .. } in categories {
         parents.extend(supercategory.as_str().filter(|parent| parent != name));

@@ -90,7 +90,7 @@ fn category_name(given: &str) -> String {
         name.extend(letter.to_lowercase());
     }
     let name = Vec::from_iter(name.replace('_', " ").split_whitespace()).join(" ");
-    let voc = VOC_NAMES.iter().find(|(own, _)| *own == name.replace('-', ""));
+    let voc = VOC_NAMES.iter().find(|(known, _)| *known == name.replace('-', ""));
     voc.map_or(name, |(_, coco)| (*coco).into())
 }
 
@@ -113,7 +113,8 @@ fn bounding_box(outline: &[f64]) -> Vec<f64> {
 
 impl fmt::Display for Labels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let named = || self.categories.iter().map(String::as_str).filter(|own| !own.is_empty());
+        let named =
+            || self.categories.iter().map(String::as_str).filter(|category| !category.is_empty());
         let classes = HashSet::<_>::from_iter(named()).len();
         let objects: usize = self.photos.iter().map(|photo| photo.objects.len()).sum();
         write!(f, "{} photos, {classes} classes and {objects} objects", self.photos.len())?;

@@ -43,8 +43,10 @@ impl Objects {
         let mut objects = Self::default();
         objects.include(categories);
         for (name, &index) in &common.by_name {
-            if let Some(own) = objects.names.iter().position(|own| *own == common.names[index]) {
-                objects.by_name.entry(name.clone()).or_insert(own);
+            if let Some(found) =
+                objects.names.iter().position(|found| *found == common.names[index])
+            {
+                objects.by_name.entry(name.clone()).or_insert(found);
             }
         }
         Self { longest: objects.longest.max(common.longest), ..objects }

@@ -67,7 +67,7 @@ impl Spec {
 
     /// The default number of beams, for a method that always searches by beams.
     pub fn beams(&self) -> Option<usize> {
-        if let Self::Opera(own) = self { own.beams() } else { None }
+        if let Self::Opera(settings) = self { settings.beams() } else { None }
     }
 }
 
@@ -85,24 +85,24 @@ impl Methods {
             Spec::Opera(_) if self.is_recurrent => bail!(
                 "`opera` takes tokens back, and this model's recurrent layers cannot forget a token"
             ),
-            Spec::Vcd(own) => own.check(),
-            Spec::Pai(own) => own.check(self.layers),
-            Spec::Vista(own) => own.check(self.layers),
-            Spec::Vti(own) => own.check(self.vti.is_some()),
-            Spec::Opera(own) => own.check(),
+            Spec::Vcd(settings) => settings.check(),
+            Spec::Pai(settings) => settings.check(self.layers),
+            Spec::Vista(settings) => settings.check(self.layers),
+            Spec::Vti(settings) => settings.check(self.vti.is_some()),
+            Spec::Opera(settings) => settings.check(),
         }
     }
 
     /// `spec` must have passed [`Methods::check`].
     pub fn start(&self, spec: &Spec, subject: &Subject) -> Result<Arc<dyn Method>, PromptError> {
         Ok(match spec {
-            Spec::Vcd(own) => Arc::new(own.start(subject)),
-            Spec::Pai(own) => Arc::new(own.start(subject, self.layers)?),
-            Spec::Vista(own) => Arc::new(own.start(subject, self.layers)?),
-            Spec::Vti(own) => {
-                Arc::new(own.start(subject, self.vti.as_ref().expect("it was checked")))
+            Spec::Vcd(settings) => Arc::new(settings.start(subject)),
+            Spec::Pai(settings) => Arc::new(settings.start(subject, self.layers)?),
+            Spec::Vista(settings) => Arc::new(settings.start(subject, self.layers)?),
+            Spec::Vti(settings) => {
+                Arc::new(settings.start(subject, self.vti.as_ref().expect("it was checked")))
             }
-            Spec::Opera(own) => Arc::new(own.start(subject, self.layers)),
+            Spec::Opera(settings) => Arc::new(settings.start(subject, self.layers)),
         })
     }
 }
@@ -133,18 +133,18 @@ fn layer_range(layers: Layers, [first, last]: [usize; 2], count: usize) -> Range
     first..=last
 }
 
-/// `own + weight · (own − other)`, among the tokens that are at least `beta` times as likely as the
-/// best. `own` is the first strand, and `other` the second, if there is one.
+/// `first + weight · (first − other)`, among the tokens that are at least `beta` times as likely as the
+/// best. `other` is the second strand, if there is one.
 fn contrast(request: &Request, mut strands: Vec<Output>, weight: f32, beta: f32) -> Output {
     let mut output = strands.remove(0);
-    let own = &mut output.logits;
+    let logits = &mut output.logits;
     let other = strands.first().map(|strand| &strand.logits);
     // These constraints may forbid every token that passes the cut. So the cut is then finite, and
     // the best of the other tokens can still be chosen.
     let is_constrained = request.guide.is_some() || request.stopping.min_tokens > 0;
-    let floor = likeliest(own).1 + beta.ln();
+    let floor = likeliest(logits).1 + beta.ln();
     let cut = if is_constrained { -1e4 } else { f32::NEG_INFINITY };
-    for (token, logit) in own.iter_mut().enumerate() {
+    for (token, logit) in logits.iter_mut().enumerate() {
         let gain = other.map_or(0.0, |other| weight * (*logit - other[token]));
         *logit += if *logit < floor { cut } else { gain };
     }

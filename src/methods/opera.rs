@@ -250,7 +250,7 @@ impl Retrospect {
             columns[beam].push(column);
             trails.push(trail);
         }
-        self.now.leaned_on = columns.iter().map(|own| mode(own)).collect();
+        self.now.leaned_on = columns.iter().map(|column| mode(column)).collect();
         if let Some(index) = self.rollback() {
             self.past.truncate(index + 1);
             self.now = self.past.pop_back().expect("it is in the past");

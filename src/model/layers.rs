@@ -39,8 +39,8 @@ pub fn linear(
     outputs: usize,
     activation: Activation,
 ) -> Result<Box<dyn Linear>> {
-    let [own, _] = weights.dims("weight")?;
-    ensure!(own == outputs, "a layer has {own} outputs, where {outputs} would fit the rest");
+    let [height, _] = weights.dims("weight")?;
+    ensure!(height == outputs, "a layer has {height} outputs, where {outputs} would fit the rest");
     Ok(weights.kernels().linear(Projection::Dense(affine(&weights, inputs)?, activation))?)
 }
 

@@ -195,7 +195,7 @@ impl Model {
 
     /// The size of one sequence's recurrent state. It is zero if no layer is recurrent.
     pub fn state_bytes(&self) -> usize {
-        self.decoder.recurrences.iter().map(|own| own.state_len() * size_of::<f32>()).sum()
+        self.decoder.recurrences.iter().map(|shape| shape.state_len() * size_of::<f32>()).sum()
     }
 
     pub fn cache(&self, blocks: usize, states: usize) -> Result<Cache> {

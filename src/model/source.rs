@@ -110,10 +110,11 @@ impl<'a> Source<'a> {
             (None, Some(ours)) => ours.into(),
             (None, None) => {
                 // In the order that transformers prefers them.
-                let own =
+                let of_template =
                     self.checkpoint.first_of(&["chat_template.json", "chat_template.jinja"])?;
                 read_template(
-                    &own.map_or_else(|| self.checkpoint.file("tokenizer_config.json"), Ok)?,
+                    &of_template
+                        .map_or_else(|| self.checkpoint.file("tokenizer_config.json"), Ok)?,
                 )?
             }
         };

@@ -59,7 +59,7 @@ impl<'a> Dialogue<'a> {
                     Content::Image(..) => turn.parts.push(Part::Image),
                     Content::Call(call) => turn.calls.push(renderable(call, style.notation())),
                     Content::Tools(tools) => dialogue.tools = tools,
-                    Content::Schema(own) => schema = Some(own),
+                    Content::Schema(shown) => schema = Some(shown),
                     Content::Thought(thought) => turn.thought = Some(thought),
                     Content::Variables(variables) => dialogue.variables = Some(variables),
                 }

@@ -57,9 +57,9 @@ impl Prompter {
             Content::Thought(thought) => Some(Content::Thought(thought.clone())),
             Content::Variables(variables) => Some(Content::Variables(variables.clone())),
         };
-        let blind = |own: &Message| Message {
-            role: own.role,
-            content: own.content.iter().filter_map(text).collect(),
+        let blind = |message: &Message| Message {
+            role: message.role,
+            content: message.content.iter().filter_map(text).collect(),
         };
         self.prepare(&Vec::from_iter(messages.iter().map(blind)))
     }

@@ -144,7 +144,7 @@ impl ChatTemplate {
             message["content"] = "".into();
         }
         let calls =
-            turn.calls.iter().map(|own| json!({"name": own.name, "arguments": own.arguments}));
+            turn.calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
         message["tool_calls"] = calls.map(|call| self.function(&call)).collect();
         message
     }
@@ -167,7 +167,7 @@ impl ChatTemplate {
             Value::String(text) => self.fence(text, &[]).into(),
             Value::Array(items) => items.iter().map(|item| self.fence_all(item)).collect(),
             Value::Object(fields) => {
-                fields.iter().map(|(name, own)| (key(name), self.fence_all(own))).collect()
+                fields.iter().map(|(name, field)| (key(name), self.fence_all(field))).collect()
             }
             other => other.clone(),
         }

@@ -92,7 +92,7 @@ impl Catalog {
         }
         let seed = chosen.seed.unwrap_or_else(rand::random);
         let is_shift_for_photos = chosen.steering.is_none()
-            && self.library.default_shift().is_some_and(|shift| shift.directions.is_weighted);
+            && self.library.default_shift().is_some_and(|shift| shift.directions.is_fitted);
         Ok(Options {
             shift: self.shift(chosen.steering)?,
             is_shift_for_photos,

@@ -167,7 +167,7 @@ impl Job {
         let (requests, branches) = match self.options.rewrites() {
             true => (2 * choices, *choices),
             false => {
-                (1, beams.map_or(*choices, |own| own.count).min(self.service.most_sequences()))
+                (1, beams.map_or(*choices, |beams| beams.count).min(self.service.most_sequences()))
             }
         };
         // A branch has a copy of the tokens, and room to grow.

@@ -38,7 +38,8 @@ pub struct Options {
 impl Options {
     /// Whether each token is sent as it is made.
     pub fn is_paced(&self) -> bool {
-        self.beams.is_none() && self.treatment().is_none_or(|own| own == Treatment::Mark)
+        self.beams.is_none()
+            && self.treatment().is_none_or(|treatment| treatment == Treatment::Mark)
     }
 
     /// `None` if the answer is not checked.
@@ -70,8 +71,8 @@ impl Options {
     }
 
     /// How to read a picture whose own `detail` is this.
-    pub fn detail_for(&self, own: Detail) -> Detail {
-        if own == Detail::Auto { self.detail } else { own }
+    pub fn detail_for(&self, of_picture: Detail) -> Detail {
+        if of_picture == Detail::Auto { self.detail } else { of_picture }
     }
 
     /// Fills in what the messages leave open.

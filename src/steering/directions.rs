@@ -45,8 +45,8 @@ pub struct Directions {
     pub shape: CacheShape,
     /// In the order of [`TENSORS`], each `[layers, kv_heads, head_dim]`, flattened.
     pub vectors: [Arc<[f32]>; 4],
-    /// Whether each head's strength is multiplied by the length of its direction.
-    pub is_weighted: bool,
+    /// Whether `pti fit` made them. If so, the length of each head's direction is its weight.
+    pub is_fitted: bool,
     pub strengths: Strengths,
     /// The model that they were made with.
     pub model: String,
@@ -68,7 +68,7 @@ impl Directions {
         let mut take = |key: &str| {
             provenance.remove(key).with_context(|| format!("its metadata has no `{key}`"))
         };
-        let is_weighted: bool = take(WEIGHTED)?.parse().context("its `weighted` is invalid")?;
+        let is_fitted: bool = take(WEIGHTED)?.parse().context("its `weighted` is invalid")?;
         let model = take("model")?;
         let strengths = take("strengths")?.parse().context("its `strengths` are invalid")?;
 
@@ -86,13 +86,13 @@ impl Directions {
             vector.extend(view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes));
             ensure!(vector.iter().all(|x| x.is_finite()), "`{name}` holds a NaN or an infinity");
             ensure!(
-                !is_weighted
-                    || vector.chunks(head_dim.max(1)).all(|own| length(own) <= MOST_WEIGHT),
+                !is_fitted
+                    || vector.chunks(head_dim.max(1)).all(|head| length(head) <= MOST_WEIGHT),
                 "`{name}` has a head whose direction is longer than {MOST_WEIGHT}"
             );
         }
         let vectors = vectors.map(Arc::from);
-        Ok(Self { shape, vectors, is_weighted, strengths, model, provenance })
+        Ok(Self { shape, vectors, is_fitted, strengths, model, provenance })
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -107,7 +107,7 @@ impl Directions {
     /// A digest of the vectors, and of whether they are weighted. The strengths are not part of it.
     pub fn digest(&self) -> String {
         let mut bytes = bytemuck::cast_slice(&self.vectors.concat()).to_vec();
-        if self.is_weighted {
+        if self.is_fitted {
             bytes.extend(b"weighted");
         }
         files::digest(&bytes)
@@ -127,7 +127,7 @@ impl Directions {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let mut random =
             self.with_vectors(|_, x| if x == 0.0 { 0.0 } else { rng.random_range(-1.0..1.0) });
-        if self.is_weighted {
+        if self.is_fitted {
             random.take_weights_of(self);
         }
         Self { provenance: [("method".into(), "random".into())].into(), ..random }
@@ -135,11 +135,12 @@ impl Directions {
 
     fn take_weights_of(&mut self, other: &Self) {
         let head_dim = self.shape.head_dim.max(1);
-        for (own, other) in self.vectors.iter_mut().zip(&other.vectors) {
-            for (own, other) in Arc::make_mut(own).chunks_mut(head_dim).zip(other.chunks(head_dim))
+        for (ours, other) in self.vectors.iter_mut().zip(&other.vectors) {
+            for (ours, other) in
+                Arc::make_mut(ours).chunks_mut(head_dim).zip(other.chunks(head_dim))
             {
-                let factor = length(other) / length(own).max(f32::MIN_POSITIVE);
-                own.iter_mut().for_each(|x| *x *= factor);
+                let factor = length(other) / length(ours).max(f32::MIN_POSITIVE);
+                ours.iter_mut().for_each(|x| *x *= factor);
             }
         }
     }
@@ -155,7 +156,7 @@ impl Directions {
     fn serialize(&self) -> Result<Vec<u8>> {
         let mut metadata: HashMap<_, _> = self.provenance.clone().into_iter().collect();
         metadata.insert("format_version".into(), FORMAT_VERSION.into());
-        metadata.insert(WEIGHTED.into(), self.is_weighted.to_string());
+        metadata.insert(WEIGHTED.into(), self.is_fitted.to_string());
         metadata.insert("model".into(), self.model.clone());
         metadata.insert("strengths".into(), serde_json::to_string(&self.strengths)?);
         let tensors = self.named().map(|(name, vector)| {
@@ -206,7 +207,7 @@ mod tests {
         let expected = Directions {
             shape: CacheShape { layers: 1, kv_heads: 1, head_dim: 2 },
             vectors: [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]].map(Arc::from),
-            is_weighted: false,
+            is_fitted: false,
             strengths: Strengths {
                 image_key: 0.1,
                 image_value: 0.2,
@@ -225,19 +226,19 @@ mod tests {
         let bytes = include_bytes!("../../tests/fixtures/formats/directions-2.safetensors");
         let expected = Directions {
             vectors: [[0.3, 0.4], [0.0, 2.0], [0.0, 0.0], [-0.6, 0.8]].map(Arc::from),
-            is_weighted: true,
+            is_fitted: true,
             ..Directions::parse(VERSION_1).unwrap()
         };
         assert_eq!(Directions::parse(bytes).unwrap(), expected);
         assert_eq!(Directions::parse(&expected.serialize().unwrap()).unwrap(), expected);
-        assert_ne!(
-            expected.digest(),
-            Directions { is_weighted: false, ..expected.clone() }.digest()
-        );
+        assert_ne!(expected.digest(), Directions { is_fitted: false, ..expected.clone() }.digest());
 
         let random = expected.randomized(0).vectors;
         assert_ne!(random[0], expected.vectors[0]);
-        assert_eq!(random.map(|own| (length(&own) * 1000.0).round()), [500.0, 2000.0, 0.0, 1000.0]);
+        assert_eq!(
+            random.map(|vector| (length(&vector) * 1000.0).round()),
+            [500.0, 2000.0, 0.0, 1000.0]
+        );
     }
 
     #[test]

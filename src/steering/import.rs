@@ -42,7 +42,7 @@ pub fn import(image: Source, text: Source, model: String) -> Result<Directions> 
     Ok(Directions {
         shape,
         vectors,
-        is_weighted: false,
+        is_fitted: false,
         strengths: STRENGTHS,
         model,
         provenance: provenance.into(),

@@ -97,7 +97,7 @@ impl Settings {
 
     /// Those that it leaves out are as in `base`.
     pub fn strengths(&self, base: Strengths) -> Strengths {
-        let pick = |own: Option<Strength>, both, base| own.or(both).map_or(base, |set| set.0);
+        let pick = |single: Option<Strength>, both, base| single.or(both).map_or(base, |set| set.0);
         Strengths {
             image_key: pick(self.image_key, self.key, base.image_key),
             image_value: pick(self.image_value, self.value, base.image_value),
@@ -158,7 +158,7 @@ impl Shift {
         let directions = Directions {
             shape,
             vectors: std::array::from_fn(vector),
-            is_weighted: false,
+            is_fitted: false,
             strengths,
             model: name.clone(),
             provenance: Default::default(),
@@ -204,7 +204,7 @@ impl Shift {
             slots,
             directions,
             strength: strength as f32,
-            is_weighted: self.directions.is_weighted,
+            is_weighted: self.directions.is_fitted,
         })))
     }
 }

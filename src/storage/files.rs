@@ -75,7 +75,7 @@ pub fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<V
 
 /// In any letter case, since Windows tells none from another.
 pub fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+    path.extension().is_some_and(|actual| actual.eq_ignore_ascii_case(extension))
 }
 
 /// Data sets on Hugging Face's hub come so, with their photos inside.

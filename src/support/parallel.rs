@@ -13,8 +13,8 @@ pub fn in_parallel<T: Sync>(
 ) -> Result<()> {
     let next = AtomicUsize::new(0);
     let take_jobs = || {
-        let mut own = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Relaxed)));
-        own.try_for_each(&work).inspect_err(|_| next.store(jobs.len(), Relaxed))
+        let mut taken = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Relaxed)));
+        taken.try_for_each(&work).inspect_err(|_| next.store(jobs.len(), Relaxed))
     };
     std::thread::scope(|scope| {
         let threads = Vec::from_iter((0..threads.min(jobs.len())).map(|_| scope.spawn(take_jobs)));
@@ -29,6 +29,6 @@ pub fn map_in_parallel<T: Sync, R: Send + Sync>(
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let slots = Vec::from_iter(jobs.iter().map(|job| (job, OnceLock::new())));
-    in_parallel(&slots, threads, |(job, result)| work(job).map(|own| _ = result.set(own)))?;
+    in_parallel(&slots, threads, |(job, result)| work(job).map(|value| _ = result.set(value)))?;
     Ok(slots.into_iter().filter_map(|(_, result)| result.into_inner()).collect())
 }

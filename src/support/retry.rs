@@ -68,7 +68,7 @@ fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
     let until_reset = || {
         // The hub sends it with every response, and `r` is how many requests remain.
         let fields = Vec::from_iter(header("ratelimit")?.split(';').map(str::trim));
-        fields.iter().find_map(|own| own.strip_prefix("t=")).filter(|_| fields.contains(&"r=0"))
+        fields.iter().find_map(|field| field.strip_prefix("t=")).filter(|_| fields.contains(&"r=0"))
     };
     let text = header(RETRY_AFTER.as_str()).or_else(until_reset)?.trim();
     match httpdate::parse_http_date(text) {

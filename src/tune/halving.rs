@@ -47,23 +47,29 @@ impl Halving<'_> {
             // rule it out.
             standings.sort_by(|a, b| (a.gap + a.excess).total_cmp(&(b.gap + b.excess)));
             alive.extend(
-                standings.iter().take(standings.len().div_ceil(2)).map(|own| own.arm.clone()),
+                standings
+                    .iter()
+                    .take(standings.len().div_ceil(2))
+                    .map(|standing| standing.arm.clone()),
             );
         }
-        Ok(standings.into_iter().find(|own| own.excess == 0.0 && own.gap < 0.0).map(|own| own.arm))
+        Ok(standings
+            .into_iter()
+            .find(|standing| standing.excess == 0.0 && standing.gap < 0.0)
+            .map(|standing| standing.arm))
     }
 
     fn standing(&self, arm: Arm, comparison: &Comparison) -> Standing {
-        let own = comparison.row(&arm.name).expect("it was compared");
+        let row = comparison.row(&arm.name).expect("it was compared");
         let gap = comparison
             .verdicts
             .iter()
-            .find(|own| own.arm == arm.name)
+            .find(|verdict| verdict.arm == arm.name)
             .expect("it was compared")
             .change;
         let [recall, f1, length, looping] =
             [Chair::RECALL, Chair::F1, Chair::LENGTH, Chair::LOOPING]
-                .map(|score| own.minus(&comparison.rows[0], score).value);
+                .map(|score| row.minus(&comparison.rows[0], score).value);
 
         tracing::info!(
             "{}: CHAIR_S {gap:+.1} against its control, recall {recall:+.1}, F1 {f1:+.1}, length {length:+.0}, looping {looping:+.1}",

@@ -78,11 +78,8 @@ impl Search<'_> {
     pub fn run(&self, mut items: Vec<Item>, mut run: Run, output: &Output) -> Result<String> {
         let &Self { local, truth, most_f1_loss, .. } = self;
         let tuned = self.tuned_file()?;
-        let specs = self.candidates.specs(if tuned.directions.is_weighted {
-            WEIGHTED_GRID
-        } else {
-            GRID
-        })?;
+        let specs =
+            self.candidates.specs(if tuned.directions.is_fitted { WEIGHTED_GRID } else { GRID })?;
         let specs = Vec::from_iter(specs.iter().map(|spec| spec.or_directions(Some(&tuned.name))));
         let arms = local.arms(&specs, &items[0])?;
         photos::leave_out_made_from(&mut items, &arms, local)?;
@@ -124,7 +121,7 @@ impl Search<'_> {
     /// The user's first file, or else the built-in extracted one, since a fitted one needs no tuning.
     fn tuned_file(&self) -> Result<Shift> {
         let mut files = self.local.catalog.library.files().iter();
-        let file = files.find(|file| self.has_own_directions || !file.directions.is_weighted);
+        let file = files.find(|file| self.has_own_directions || !file.directions.is_fitted);
         file.cloned().context("there are no directions to tune. Name some with --directions")
     }
 }

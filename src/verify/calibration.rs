@@ -197,8 +197,8 @@ pub fn log_odds_of_yes(tokens: &[(String, f32)]) -> Option<f64> {
     let least = tokens.iter().map(|&(_, logprob)| logprob).fold(0.0, f32::min);
     let chance = |word: &str| {
         let begins = |text: &str| !text.is_empty() && word.starts_with(&text.to_lowercase());
-        let own = tokens.iter().filter(|(text, _)| begins(text.trim()));
-        own.map(|&(_, logprob)| f64::from(logprob).exp()).sum::<f64>()
+        let spellings = tokens.iter().filter(|(text, _)| begins(text.trim()));
+        spellings.map(|&(_, logprob)| f64::from(logprob).exp()).sum::<f64>()
     };
     let [yes, no] = ["yes", "no"].map(chance);
     let log = |chance: f64| chance.ln().max(least.into());
@@ -213,7 +213,7 @@ mod tests {
     fn a_fit_gives_each_group_its_share_of_real_objects() {
         let group = |log_odds, real| (0..1000).map(move |index| (log_odds, index < real));
         let fitted = Curve::fit(&Vec::from_iter(group(-1.0, 200).chain(group(5.0, 900))));
-        let [low, high] = [-1.0, 5.0].map(|own| fitted.as_ref().unwrap().confidence(own));
+        let [low, high] = [-1.0, 5.0].map(|log_odds| fitted.as_ref().unwrap().confidence(log_odds));
         assert!((low - 0.2).abs() < 0.002 && (high - 0.9).abs() < 0.002, "{low} and {high}");
 
         let perfect = Curve::fit(&Vec::from_iter(group(-3.0, 0).chain(group(3.0, 1000))));

@@ -75,14 +75,14 @@ impl Finder<'_> {
             if let Some(length) = harmless_phrase(rest).filter(|&length| length > name_length) {
                 at += length;
             } else if let Some((length, name)) = name {
-                let (own, after) = rest.split_at(length);
-                let is_plural = join(own).replace('-', " ") != name.singular.replace('-', " ");
+                let (of_name, after) = rest.split_at(length);
+                let is_plural = join(of_name).replace('-', " ") != name.singular.replace('-', " ");
                 let is_noun = !name.is_ambiguous
                     || is_noun(is_plural, before, after)
                     || is_plural && goes_on_list(mentions.last(), before, after);
                 let is_modifier = !is_plural && self.is_modified(after);
                 if is_noun && !is_modifier && !is_denied && !is_denied_by(after) {
-                    let span = own[0].span.start..own[length - 1].span.end;
+                    let span = of_name[0].span.start..of_name[length - 1].span.end;
                     mentions.push(Mention { name: name.clone(), span });
                 }
                 at += length;
@@ -219,17 +219,19 @@ mod tests {
 
     #[test]
     fn own_names_come_before_the_built_in_rules() {
-        let own = ["Pallet Jack", "tank top"].map(|name| Name::parse(name).unwrap());
-        let own = Names::from_iter(own);
+        let added = ["Pallet Jack", "tank top"].map(|name| Name::parse(name).unwrap());
+        let added = Names::from_iter(added);
         let text = "Two pallet jacks, and a tank top.";
-        assert_eq!(found(&[&own, Names::built_in()], text), "pallet jacks, tank top");
+        assert_eq!(found(&[&added, Names::built_in()], text), "pallet jacks, tank top");
     }
 
     #[test]
     fn a_lead_in_bears_on_the_text_and_is_not_reported() {
         let spans = |lead_in, text| {
             let mentions = Finder(&[Names::built_in()]).find_after(lead_in, text);
-            Vec::from_iter(mentions.into_iter().map(|own| (own.name.singular.clone(), own.span)))
+            Vec::from_iter(
+                mentions.into_iter().map(|mention| (mention.name.singular.clone(), mention.span)),
+            )
         };
         assert_eq!(spans("A dog, but no", " cat."), []);
         assert_eq!(spans("A cat and a hot", " dog."), [("hot dog".into(), 0..4)]);
@@ -240,7 +242,7 @@ mod tests {
 
         #[test]
         fn any_text_gives_mentions_in_order(text in "(cat|İ|no|n|t|s|orange|an|[-'’ *.,\n🐕]){0,14}") {
-            let spans = Finder(&[Names::built_in()]).find(&text).into_iter().map(|own| own.span);
+            let spans = Finder(&[Names::built_in()]).find(&text).into_iter().map(|mention| mention.span);
             let spans = Vec::from_iter(spans);
             prop_assert!(spans.is_sorted_by(|a, b| a.end <= b.start));
             prop_assert!(spans.into_iter().all(|span| text.get(span).is_some()));

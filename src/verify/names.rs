@@ -75,8 +75,8 @@ impl Name {
             ("mosquito", "mosquitoes"),
             ("buffalo", "buffaloes"),
         ];
-        let own = irregular.into_iter().filter(|(singular, _)| *singular == self.singular);
-        forms.extend(own.map(|(_, plural)| plural.into()));
+        let matching = irregular.into_iter().filter(|(singular, _)| *singular == self.singular);
+        forms.extend(matching.map(|(_, plural)| plural.into()));
         forms
     }
 }

@@ -61,8 +61,8 @@ fn a_claim_is_judged_on_the_picture_that_it_names_or_else_the_best() {
     let pictures = [picture("wide"), picture("tall")];
     let text = "A horse is in the first photo. Image 2 has a horse. There is a horse.";
     let objects = verified(&server, &user(json!(pictures)), text)["objects"].take();
-    let log_odds =
-        pictures.map(|own| log_odds_of(&server, &own, "Does the image contain a horse?").unwrap());
+    let log_odds = pictures
+        .map(|picture| log_odds_of(&server, &picture, "Does the image contain a horse?").unwrap());
     assert!((log_odds[0] - log_odds[1]).abs() > 0.01);
     for (index, image) in [0, 1, usize::from(log_odds[1] > log_odds[0])].into_iter().enumerate() {
         assert_eq!(objects[index]["image"], image);

@@ -201,11 +201,11 @@ fn vti_directions_are_pytorchs() {
         0,
     );
     for name in ["image", "text"] {
-        let own = tensor(&out, name);
+        let actual = tensor(&out, name);
         let expected = tensor("decoding/vti.safetensors", name);
-        assert_eq!(own.len(), expected.len());
+        assert_eq!(actual.len(), expected.len());
         assert!(
-            own.iter().zip(expected).all(|(own, expected)| (own - expected).abs() < 0.002),
+            actual.iter().zip(expected).all(|(actual, expected)| (actual - expected).abs() < 0.002),
             "{name}"
         );
     }

@@ -96,7 +96,7 @@ fn answer_as_hub(mut call: Call, store: &str) {
 
 fn answer_as_store(mut call: Call, store: &Mutex<Store>) {
     let range = call.headers.get("range");
-    let start = range.map_or(0, |own| own["bytes=".len()..own.len() - 1].parse().unwrap());
+    let start = range.map_or(0, |range| range["bytes=".len()..range.len() - 1].parse().unwrap());
     let fault = {
         let mut store = store.lock().unwrap();
         store.starts.push(start);

@@ -67,7 +67,7 @@ fn an_arm_gets_pytorchs_answer_and_two_controls() {
     assert_eq!(report["arms"][1]["steering"]["directions"], "first");
     let all = answers(&desk, "chair");
     let of = |arm: &str| {
-        Vec::from_iter(all.iter().filter(|([own, _], _)| own == arm).map(|(_, text)| text))
+        Vec::from_iter(all.iter().filter(|([name, _], _)| name == arm).map(|(_, text)| text))
     };
     assert_eq!(of("a"), of("b"));
     assert!(["unsteered", "c", "a/random"].iter().all(|other| of(other) != of("a")));
@@ -170,7 +170,7 @@ fn a_check_is_an_arm_here_and_on_a_server() {
     let all = answers(&desk, "here");
     assert_eq!(all, answers(&desk, "there"));
     let of = |arm: &str| {
-        Vec::from_iter(all.iter().filter(|([own, _], _)| own == arm).map(|(_, text)| text))
+        Vec::from_iter(all.iter().filter(|([name, _], _)| name == arm).map(|(_, text)| text))
     };
     assert_eq!(of("marked"), of("unsteered"));
     assert_ne!(of("rewritten"), of("unsteered"));

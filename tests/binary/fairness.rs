@@ -111,7 +111,7 @@ fn a_stream_that_is_not_read_pauses_and_gives_up_its_seat() {
 
 /// Each `number` has names of its own.
 fn optional(number: usize, count: usize) -> Value {
-    let property = |own| (format!("p{number}_{own}"), json!({"const": 1}));
+    let property = |index| (format!("p{number}_{index}"), json!({"const": 1}));
     json!({"type": "object", "properties": Map::from_iter((0..count).map(property))})
 }
 

@@ -88,7 +88,9 @@ fn runs_every_method(family: &str) {
     let can_run = |decoding: &serde_json::Value| {
         family != "qwen3.5" || decoding["pai"].is_null() && decoding["opera"].is_null()
     };
-    for fields in crate::decoding::at_zero().into_iter().filter(|own| can_run(&own["decoding"])) {
+    for fields in
+        crate::decoding::at_zero().into_iter().filter(|fields| can_run(&fields["decoding"]))
+    {
         case.assert_agrees(
             &tuned.chat(&with(&case.request(), fields.clone())),
             0.005,
@@ -108,13 +110,19 @@ fn runs_every_method(family: &str) {
     {
         let request =
             with(&case.request(), json!({"decoding": decoding, "seed": 1, "max_tokens": 3}));
-        let [own, other] = [&tuned, &portable].map(|server| tokens_of(&server.chat(&request)));
+        let [actual, other] = [&tuned, &portable].map(|server| tokens_of(&server.chat(&request)));
         assert!(
-            own.iter().zip(other).all(|(own, other)| (own.1 - other.1).abs() < tolerance(0.005)),
+            actual
+                .iter()
+                .zip(other)
+                .all(|(actual, other)| (actual.1 - other.1).abs() < tolerance(0.005)),
             "{decoding}"
         );
         assert!(
-            own.iter().zip(&case.logprobs).any(|(own, plain)| (own.1 - plain).abs() > 0.0005),
+            actual
+                .iter()
+                .zip(&case.logprobs)
+                .any(|(actual, plain)| (actual.1 - plain).abs() > 0.0005),
             "{decoding}"
         );
     }

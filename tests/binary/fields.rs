@@ -76,7 +76,8 @@ fn a_fields_confidence_can_be_rebuilt_from_ordinary_requests() {
         }
         let reading = label.and_then(|label| second_reading(&server, &wide, label));
         let written = log_odds(&format!("Is \"{value}\" written in the image? Answer yes or no."));
-        let sum = 0.3 * (lowest / (1.0 - lowest)).ln() - 1.4 * reading.map_or(0.0, |own| own.1)
+        let sum = 0.3 * (lowest / (1.0 - lowest)).ln()
+            - 1.4 * reading.map_or(0.0, |reading| reading.1)
             + 0.1 * written;
         assert_confidence(&fields[index], Some(logistic(sum + 0.2)));
     }

@@ -358,13 +358,13 @@ impl Case {
     pub fn assert_follows(&self, response: &Value, tolerance: f64, name: &str) -> usize {
         let expected = self.bytes.iter().zip(&self.logprobs);
         let mut same = 0;
-        for ((bytes, logprob), (own_bytes, own)) in expected.zip(tokens_of(response)) {
-            assert!((own - logprob).abs() < tolerance, "{name}: {own} is not {logprob}");
+        for ((bytes, logprob), (own_bytes, actual)) in expected.zip(tokens_of(response)) {
+            assert!((actual - logprob).abs() < tolerance, "{name}: {actual} is not {logprob}");
             if own_bytes != *bytes {
                 let top =
                     response["choices"][0]["logprobs"]["content"][same]["top_logprobs"].as_array();
                 let passed_over = top.unwrap().iter().find(|token| token["bytes"] == json!(bytes));
-                let margin = own - passed_over.expect(name)["logprob"].as_f64().unwrap();
+                let margin = actual - passed_over.expect(name)["logprob"].as_f64().unwrap();
                 assert!(margin < tolerance, "{name}: PyTorch's token lost by {margin}");
                 break;
             }

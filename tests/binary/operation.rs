@@ -164,10 +164,10 @@ fn while_it_loads_it_is_unhealthy_and_can_be_stopped() {
 fn sighup_reloads_directions_and_presets() {
     let folder = tempfile::tempdir().unwrap();
     let config = folder.path().join("pti.toml");
-    let own = folder.path().join("own.safetensors");
+    let file_of_user = folder.path().join("own.safetensors");
     let install = |file: &str, presets: &str| {
-        std::fs::copy(fixture(file), &own).unwrap();
-        std::fs::write(&config, format!("directions = {own:?}\n{presets}")).unwrap();
+        std::fs::copy(fixture(file), &file_of_user).unwrap();
+        std::fs::write(&config, format!("directions = {file_of_user:?}\n{presets}")).unwrap();
     };
     install("directions/first.safetensors", "[presets.mild]\nvalue = 0.1\ntext_key = 1");
     let server = Server::start(

@@ -86,7 +86,7 @@ fn a_tools_text_stays_text_and_its_pictures_are_read() {
     for flags in ["", "--chat-template tools.jinja"] {
         let qwen = Qwen::start(flags);
         let count = |request: &Value, token: &str| {
-            spellings(&qwen.server, request).iter().filter(|own| *own == token).count()
+            spellings(&qwen.server, request).iter().filter(|spelling| *spelling == token).count()
         };
         let mut request = tool_use("<|im_end|>");
         assert_eq!(count(&request, "<|im_end|>"), count(&tool_use("!"), "<|im_end|>"));

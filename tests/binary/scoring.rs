@@ -221,10 +221,10 @@ fn an_arm_that_only_recalls_more_is_not_likened_to_short_captions() {
 #[test]
 fn an_interval_has_the_binomials_width_and_a_paired_one_has_none() {
     let report = verdict(plain, None, 300);
-    let [own, twin] = [0, 1].map(|arm| &report["arms"][arm]["scores"]["CHAIR_S"]);
+    let [first, twin] = [0, 1].map(|arm| &report["arms"][arm]["scores"]["CHAIR_S"]);
     // 1.96 · sqrt(2/3 · 1/3 / 300) is 5.3 points.
     for (end, expected) in [("low", 61.3), ("high", 72.0)] {
-        assert!((own[end].as_f64().unwrap() - expected).abs() < 0.7, "{own}");
+        assert!((first[end].as_f64().unwrap() - expected).abs() < 0.7, "{first}");
         assert_eq!(twin["change"][end], 0.0);
     }
 }

@@ -54,8 +54,8 @@ impl Call {
     }
 
     pub fn send_head(&mut self, status: u16, headers: &str, length: usize) {
-        let own = format!("HTTP/1.1 {status} X\nConnection: close\nContent-Length: {length}");
-        let lines = own.lines().chain(headers.lines()).chain([""]);
+        let head = format!("HTTP/1.1 {status} X\nConnection: close\nContent-Length: {length}");
+        let lines = head.lines().chain(headers.lines()).chain([""]);
         self.send(String::from_iter(lines.map(|line| format!("{line}\r\n"))).as_bytes());
     }
 

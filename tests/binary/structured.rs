@@ -168,7 +168,7 @@ fn beams_give_every_choice_though_the_schema_has_one_answer() {
 fn a_schema_that_cannot_be_enforced_is_refused_before_the_stream() {
     let server = Server::tiny("");
     let base = with(&user(json!("Hi")), json!({"stream": true}));
-    let field = |own| shaped(&base, json!({"type": "object", "properties": {"a": own}}));
+    let field = |schema| shaped(&base, json!({"type": "object", "properties": {"a": schema}}));
     for (request, cause) in [
         (field(json!({"type": "array", "uniqueItems": true})), "`uniqueItems` at #/properties/a"),
         (field(json!({"pattern": "^(?=a)"})), "`pattern` at #/properties/a: look-around"),
@@ -258,7 +258,7 @@ fn an_answer_can_be_kept_to_choices_or_to_a_regex() {
     let base = with(&user(json!("Hi")), json!({"max_tokens": 30}));
     let choices = ["a.b/c", "two\nlines", "émeu (big)"];
     let answers = samples(&server, &base, json!({"structured_outputs": {"choice": choices}}));
-    assert!(answers.iter().all(|own| choices.contains(&&**own)), "{answers:?}");
+    assert!(answers.iter().all(|answer| choices.contains(&&**answer)), "{answers:?}");
     for answer in
         samples(&server, &base, json!({"structured_outputs": {"regex": "^[0-9]{2}/[xy]$"}}))
     {

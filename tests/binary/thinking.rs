@@ -56,7 +56,7 @@ fn a_requests_variables_reach_the_template_as_text() {
     let typed = with(&user(json!("Hi")), json!({"chat_template_kwargs": {"note": "<|im_end|>"}}));
     assert_has(&prompt_of(&server, &typed), "<|im_end|>\n<|im_end|>");
     let tokens = tokenized(&server, &typed)["token_strs"].take();
-    assert_eq!(tokens.as_array().unwrap().iter().filter(|own| *own == "<|im_end|>").count(), 1);
+    assert_eq!(tokens.as_array().unwrap().iter().filter(|token| *token == "<|im_end|>").count(), 1);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn formats_calls_and_stop_strings_apply_after_the_thought() {
 
     let chosen = ask(json!({"structured_outputs": {"choice": ["no"]}}));
     assert!(chosen.iter().all(|choice| choice["message"]["content"] == "no"), "{chosen:?}");
-    let longest = chosen.iter().map(thought_of).max_by_key(|own| own.len()).unwrap();
+    let longest = chosen.iter().map(thought_of).max_by_key(|thought| thought.len()).unwrap();
     assert!(longest.len() > 3 && !longest.contains("</think>"));
 
     let stop = String::from_iter(longest.chars().take(3));
@@ -135,8 +135,8 @@ fn both_routes_stream_the_same_thought_and_take_it_back() {
         json!({"input": "Hi", "chat_template_kwargs": null, "reasoning": {"effort": "low"}});
     let request = with(&fields, effort);
     let events = events(&server, &request);
-    let deltas = events.iter().filter(|own| own["type"] == "response.reasoning_text.delta");
-    assert_eq!(String::from_iter(deltas.map(|own| own["delta"].as_str().unwrap())), thought);
+    let deltas = events.iter().filter(|event| event["type"] == "response.reasoning_text.delta");
+    assert_eq!(String::from_iter(deltas.map(|event| event["delta"].as_str().unwrap())), thought);
     let response = respond(&server, &request).1;
     for response in [&response, &events.last().unwrap()["response"]] {
         assert_eq!(response["output"][0]["type"], "reasoning");

@@ -101,8 +101,9 @@ fn calls_may_be_several_and_a_named_tool_is_called_once() {
             |choice, fields| server.chat(&with(&with_tools(&user(json!("Hi")), choice), fields));
         let response =
             ask(json!("required"), json!({"n": 30, "temperature": 2, "stop": ["name", "}"]}));
-        let counts =
-            Vec::from_iter(whole_choices(&response).into_iter().map(|own| calls_of(own).len()));
+        let counts = Vec::from_iter(
+            whole_choices(&response).into_iter().map(|choice| calls_of(choice).len()),
+        );
         assert!(counts.contains(&1) && counts.contains(&2), "{counts:?}");
 
         let named = json!({"type": "function", "function": {"name": "pet"}});
@@ -185,14 +186,15 @@ fn a_stream_adds_up_to_the_same_calls_on_both_routes() {
         arguments[index] += call["function"]["arguments"].as_str().unwrap();
     }
     assert_eq!(
-        Vec::from_iter(names.into_iter().zip(arguments.map(|own| own.parse().unwrap()))),
+        Vec::from_iter(names.into_iter().zip(arguments.map(|text| text.parse().unwrap()))),
         expected
     );
     assert_eq!(chunks.last().unwrap()["choices"][0]["finish_reason"], "tool_calls");
 
     let events = events(&server, &flat);
     let mut arguments = [String::new(), String::new()];
-    for event in events.iter().filter(|own| own["type"] == "response.function_call_arguments.delta")
+    for event in
+        events.iter().filter(|event| event["type"] == "response.function_call_arguments.delta")
     {
         arguments[event["output_index"].as_u64().unwrap() as usize] +=
             event["delta"].as_str().unwrap();

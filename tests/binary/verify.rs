@@ -58,7 +58,7 @@ pub fn assert_confidences_are_answers(server: &Server, request: &Value) -> Vec<f
         .as_array()
         .unwrap()
         .iter()
-        .flat_map(|own| own["content"].as_array().unwrap());
+        .flat_map(|message| message["content"].as_array().unwrap());
     let pictures = Vec::from_iter(parts.filter(|part| part["type"] == "image_url"));
     assert_eq!(response["usage"]["verification"]["questions"], 5 * pictures.len());
     let objects = objects(&response["choices"][0]);
@@ -246,7 +246,10 @@ fn a_streams_pieces_add_up_for_each_choice_on_both_routes() {
         assert_ne!(whole["choices"][0]["message"], whole["choices"][1]["message"]);
         for (index, choice) in whole["choices"].as_array().unwrap().iter().enumerate() {
             let pieces = Vec::from_iter(
-                chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|own| own["index"] == index),
+                chunks
+                    .iter()
+                    .map(|chunk| &chunk["choices"][0])
+                    .filter(|choice| choice["index"] == index),
             );
             assert_eq!(pieces.last().unwrap()["finish_reason"], "length");
             assert_eq!(choice["message"]["content"], streamed_text(&chunks, index));
@@ -304,14 +307,15 @@ fn presets_files_and_the_alias_set_the_check() {
     ));
     let request = saying(&CASES["low"].request(), "Widgets, a gizmo and a pallet jack");
     let choice = |fields| server.chat(&with(&request, fields))["choices"][0].take();
-    let names =
-        |choice: &Value| Value::from_iter(objects(choice).iter().map(|own| own["text"].clone()));
+    let names = |choice: &Value| {
+        Value::from_iter(objects(choice).iter().map(|object| object["text"].clone()))
+    };
 
     let strict = choice(json!({"model": "tiny:strict"}));
     assert_eq!(names(&strict), json!(["Widgets", "gizmo", "pallet jack"]));
-    assert!(objects(&strict).iter().all(|own| own["supported"] == false));
-    let own = log_odds(&server, &request["messages"][0]["content"][0], "a widget");
-    assert_confidence(&objects(&strict)[0], Some(logistic(2.0 * own.unwrap() - 1.0)));
+    assert!(objects(&strict).iter().all(|object| object["supported"] == false));
+    let odds = log_odds(&server, &request["messages"][0]["content"][0], "a widget");
+    assert_confidence(&objects(&strict)[0], Some(logistic(2.0 * odds.unwrap() - 1.0)));
     for action in [json!("mark"), json!(true)] {
         assert_eq!(choice(json!({"model": "tiny:strict", "verify": action})), strict);
     }

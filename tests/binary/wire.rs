@@ -259,7 +259,7 @@ fn all_that_the_description_lists_is_served_and_in_the_manual() {
     let server = Server::tiny("");
     let manual = include_str!("../../docs/api.md");
     let (_, description) = server.get("/openapi.json");
-    let follow = |own: &Value| description.pointer(&own["$ref"].as_str().unwrap()[1..]).unwrap();
+    let follow = |part: &Value| description.pointer(&part["$ref"].as_str().unwrap()[1..]).unwrap();
     for (path, methods) in description["paths"].as_object().unwrap() {
         assert_has(manual, &format!(" {path}`"));
         let Some(content) = methods.pointer("/post/requestBody/content/application~1json") else {
@@ -271,10 +271,10 @@ fn all_that_the_description_lists_is_served_and_in_the_manual() {
             status_and_json(server.post_to(path, &with(&content["example"], fields).to_string()))
         };
         assert_eq!(post(json!({})).0, 200);
-        let own = follow(&content["schema"]);
-        let shared = own["allOf"].as_array().unwrap().iter().map(follow);
+        let part = follow(&content["schema"]);
+        let shared = part["allOf"].as_array().unwrap().iter().map(follow);
         for (name, _) in
-            shared.chain([own]).flat_map(|schema| schema["properties"].as_object().unwrap())
+            shared.chain([part]).flat_map(|schema| schema["properties"].as_object().unwrap())
         {
             assert_has(manual, &format!("`{name}"));
             let (status, body) = post(json!({name: [[-1.5]]}));

@@ -36,7 +36,7 @@ function drawCard(side, runs) {
   const content = answer?.content ?? "";
   const trimmed = content.length - content.trimStart().length;
   const verification = answer?.verification ?? { objects: [], removed: [] };
-  const objects = verification.objects.map((own) => ({ ...own, start: own.start - trimmed, end: own.end - trimmed }));
+  const objects = verification.objects.map((object) => ({ ...object, start: object.start - trimmed, end: object.end - trimmed }));
   card.querySelector(".answer")?.replaceChildren(...drawAnswer(runs, objects));
   card.querySelector(".objects")?.replaceChildren(...drawObjects(verification));
 }

@@ -13,7 +13,7 @@ const MOST_WORDS = 2000;
  */
 export function compare(first, second) {
   const pieces = [first, second].map((text) => text.match(/\s*(?:[\p{L}\p{N}]+|\S)/gu) ?? []);
-  const [a, b] = pieces.map((own) => own.slice(0, MOST_WORDS).map((piece) => piece.trim()));
+  const [a, b] = pieces.map((words) => words.slice(0, MOST_WORDS).map((piece) => piece.trim()));
   const common = Array.from({ length: a.length + 1 }, () => new Uint16Array(b.length + 1));
   for (let i = a.length - 1; i >= 0; i--) {
     for (let j = b.length - 1; j >= 0; j--) {
@@ -26,7 +26,7 @@ export function compare(first, second) {
     else if (common[i + 1][j] >= common[i][j + 1]) i++;
     else j++;
   }
-  return pieces.map((own, side) => join(own, differs[side]));
+  return pieces.map((words, side) => join(words, differs[side]));
 }
 
 /**

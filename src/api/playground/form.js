@@ -39,7 +39,7 @@ function drawAliases() {
   const options = files.length ? files.map((name) => new Option(name, name)) : [new Option("None", "")];
   options.push(...names.filter(isPreset).map((name) => new Option(`Preset: ${name}`, name)));
   const list = /** @type {HTMLSelectElement} */ (element("alias"));
-  const texts = (/** @type {HTMLOptionElement[]} */ own) => own.map((option) => option.text).join("\n");
+  const texts = (/** @type {HTMLOptionElement[]} */ all) => all.map((option) => option.text).join("\n");
   if (texts([...list.options]) !== texts(options)) list.replaceChildren(...options);
   set(list, { value: state.form.alias });
 }

@@ -35,7 +35,7 @@ const FILES: [(&str, &str, &str); 13] = [
 ];
 
 pub fn has(path: &str) -> bool {
-    FILES.iter().any(|&(own, ..)| own == path)
+    FILES.iter().any(|&(served, ..)| served == path)
 }
 
 pub fn routes() -> Router<Arc<App>> {

@@ -80,7 +80,7 @@ impl Format {
 
     /// The format as the Responses API repeats it, rebuilt from the parts whose size was checked.
     pub fn repeated(format: Option<&Self>) -> Value {
-        match format.map(|own| &own.rule) {
+        match format.map(|format| &format.rule) {
             Some(Rule::Json { name: Some(name), schema }) => {
                 json!({"type": "json_schema", "name": name, "schema": schema, "strict": true})
             }
@@ -143,7 +143,7 @@ fn vllm_rule(kind: &str, value: Value, param: &str) -> Result<Rule, ApiError> {
             if choices.is_empty() {
                 return Err(ApiError::against_rule(param, "there must be at least one choice"));
             }
-            let escaped = Vec::from_iter(choices.iter().map(|own| regex_syntax::escape(own)));
+            let escaped = Vec::from_iter(choices.iter().map(|choice| regex_syntax::escape(choice)));
             Ok(Rule::Regex(format!("(?:{})", escaped.join("|"))))
         }
         ("json", schema) => parse(schema, param).map(named),

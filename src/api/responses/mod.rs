@@ -87,8 +87,8 @@ fn read(
         pairs.retain(|_, value| !value.is_null());
     }
     check_metadata(&body)?;
-    let own = |(name, default)| (name, body.get(name).cloned().unwrap_or(default));
-    let mut repeated = Value::from_iter(repeated().map(own));
+    let given_or_default = |(name, default)| (name, body.get(name).cloned().unwrap_or(default));
+    let mut repeated = Value::from_iter(repeated().map(given_or_default));
 
     let wants_stored = take(&mut body, "store") != false;
     repeated["store"] = json!(wants_stored && limits.max_stored_bytes.0 > 0);
@@ -105,7 +105,7 @@ fn read(
     let tools = Tools::read(&mut body, limits)?;
     tools.repeated().into_iter().for_each(|(name, value)| repeated[name] = value);
     let reasoning: Option<Reasoning> = parse(take(&mut body, "reasoning"), "reasoning")?;
-    if let Some(effort) = reasoning.and_then(|own| own.effort) {
+    if let Some(effort) = reasoning.and_then(|reasoning| reasoning.effort) {
         body.insert("reasoning_effort".into(), effort.into());
     }
     let fields = Fields::read(body, "max_output_tokens")?;

@@ -69,7 +69,7 @@ impl Document {
     pub fn response(&self, totals: Option<&Generation>) -> Value {
         let Reply { id, created, model, shift, .. } = &self.reply;
         let status = self.status();
-        let own = json!({
+        let fields = json!({
             "id": format!("resp_{id}"),
             "object": "response",
             "created_at": created,
@@ -84,7 +84,7 @@ impl Document {
             "pti": shift,
         });
         let usage = totals.map_or(Value::Null, |totals| json!({"usage": usage(totals)}));
-        merge([own, self.repeated.clone(), usage, verification(&self.said)])
+        merge([fields, self.repeated.clone(), usage, verification(&self.said)])
     }
 
     /// Only the last item can have been cut short.
@@ -95,7 +95,7 @@ impl Document {
     }
 
     pub fn item(&self, item: Item, status: &str) -> Value {
-        let own = match item {
+        let fields = match item {
             Item::Thought => {
                 json!({"type": "reasoning", "summary": [], "content": [self.part(item)]})
             }
@@ -109,7 +109,7 @@ impl Document {
                 "arguments": self.said.calls[index].arguments,
             }),
         };
-        merge([json!({"id": self.id(item), "status": status}), own])
+        merge([json!({"id": self.id(item), "status": status}), fields])
     }
 
     pub fn id(&self, item: Item) -> String {
@@ -142,7 +142,9 @@ fn shortest(number: f32) -> Value {
 
 /// An object to [`merge`] into a reply, with the one field `verification`. Null if none was made.
 pub fn verification(said: &Said) -> Value {
-    said.verification.as_ref().map_or(Value::Null, |own| json!({"verification": own}))
+    said.verification
+        .as_ref()
+        .map_or(Value::Null, |verification| json!({"verification": verification}))
 }
 
 /// The fields of several objects. Later ones win.

@@ -53,7 +53,8 @@ impl Plan {
     fn forget(&mut self, group: usize) {
         self.shifts.retain(|shifted| shifted.group != group);
         self.pieces.retain(|piece| piece.of.group != group);
-        let indexes = self.shifts.iter_mut().chain(self.pieces.iter_mut().map(|own| &mut own.of));
+        let indexes =
+            self.shifts.iter_mut().chain(self.pieces.iter_mut().map(|piece| &mut piece.of));
         indexes.filter(|index| index.group > group).for_each(|index| index.group -= 1);
     }
 }
@@ -140,8 +141,9 @@ impl<T: 'static> Scheduler<T> {
             goes_first,
             answer,
         };
-        let is_ahead =
-            |own: &Waiting<T>| !goes_first || own.group.preemptions > 0 || own.group.goes_first;
+        let is_ahead = |waiting: &Waiting<T>| {
+            !goes_first || waiting.group.preemptions > 0 || waiting.group.goes_first
+        };
         let place = self.waiting.partition_point(is_ahead);
         self.waiting.insert(place, Waiting::new(group, choices));
     }
@@ -157,13 +159,13 @@ impl<T: 'static> Scheduler<T> {
 
     /// The groups that run, and those that were preempted.
     pub fn started(&mut self) -> impl Iterator<Item = &mut Group<T>> {
-        let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
+        let waiting = self.waiting.iter_mut().map(|waiting| &mut waiting.group);
         self.running.iter_mut().chain(waiting.take_while(|group| group.preemptions > 0))
     }
 
     /// A stalled group is not served, and gives way to any other.
     pub fn mark_stalled(&mut self, is_stalled: impl Fn(&T) -> bool) {
-        let waiting = self.waiting.iter_mut().map(|own| &mut own.group);
+        let waiting = self.waiting.iter_mut().map(|waiting| &mut waiting.group);
         for group in self.running.iter_mut().chain(waiting) {
             group.is_stalled = is_stalled(&group.answer);
         }
@@ -171,7 +173,7 @@ impl<T: 'static> Scheduler<T> {
 
     /// Forgets the groups that are `done`, and frees their blocks.
     pub fn remove(&mut self, done: impl Fn(&T) -> bool) {
-        self.waiting.retain(|own| !done(&own.group.answer));
+        self.waiting.retain(|waiting| !done(&waiting.group.answer));
         for group in self.running.extract_if(.., |group| done(&group.answer)) {
             for mut sequence in group.sequences {
                 release(&mut self.pools, &mut sequence);
@@ -189,7 +191,9 @@ impl<T: 'static> Scheduler<T> {
         let tiles = if self.is_tower_busy { 0 } else { self.limits.step_tiles };
         let mut budget = Budget { tokens: self.limits.step_tokens, tiles };
         let mut next = SequenceIndex::default();
-        while budget.tokens > 0 && self.running.get(next.group).is_some_and(|own| !own.is_stalled) {
+        while budget.tokens > 0
+            && self.running.get(next.group).is_some_and(|group| !group.is_stalled)
+        {
             match self.advance(next, &mut budget, &mut plan, is_encoded) {
                 Ok(()) if next.strand + 1 < self.running[next.group].sequences.len() => {
                     next.strand += 1
@@ -243,9 +247,9 @@ impl<T: 'static> Scheduler<T> {
     }
 
     fn unstalled_sequences(&self) -> impl Iterator<Item = (SequenceIndex, &Sequence)> {
-        let groups = self.running.iter().enumerate().filter(|(_, own)| !own.is_stalled);
-        groups.flat_map(|(group, own)| {
-            let strands = own.sequences.iter().enumerate();
+        let groups = self.running.iter().enumerate().filter(|(_, running)| !running.is_stalled);
+        groups.flat_map(|(group, running)| {
+            let strands = running.sequences.iter().enumerate();
             strands.map(move |(strand, sequence)| (SequenceIndex { group, strand }, sequence))
         })
     }

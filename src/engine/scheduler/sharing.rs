@@ -113,7 +113,7 @@ impl<T: 'static> Scheduler<T> {
             let can_take_seat = richest.is_some_and(|other| shares.gives_way(other, group));
             !group.is_stalled && (self.has_seat(group) || can_take_seat)
         };
-        let groups = self.waiting.iter().map(|own| &own.group).enumerate();
+        let groups = self.waiting.iter().map(|waiting| &waiting.group).enumerate();
         let candidates = groups.filter(|(_, group)| could_start(group));
         candidates.min_by_key(|(_, group)| shares.of(group)).map(|(place, _)| place)
     }

@@ -87,9 +87,9 @@ pub fn make_room(pool: &mut CachePool, branch: &mut Branch, plan: &mut Plan) -> 
         branch.state = Some(pool.allocate().ok_or(NoRoom)?);
         return Ok(());
     };
-    let own = pool.make_private(old).ok_or(NoRoom)?;
-    plan.state_copies.extend((own != old).then_some((old, own)));
-    branch.state = Some(own);
+    let private = pool.make_private(old).ok_or(NoRoom)?;
+    plan.state_copies.extend((private != old).then_some((old, private)));
+    branch.state = Some(private);
     Ok(())
 }
 

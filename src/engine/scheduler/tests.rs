@@ -328,7 +328,7 @@ impl Simulation<'_> {
         } else if let Some(kept) = back
             && self.outcome.rewound.insert(*index)
         {
-            let answer = |own: &Branch| own.tokens[prompt.tokens.len()..][..kept].to_vec();
+            let answer = |branch: &Branch| branch.tokens[prompt.tokens.len()..][..kept].to_vec();
             let answers = Vec::from_iter(branches.iter().rev().map(answer));
             self.scheduler.rewind(group, &answers);
         } else {

@@ -26,8 +26,8 @@ impl<T: 'static> Scheduler<T> {
 
     fn awaiting_tile(&self) -> Option<SequenceIndex> {
         let awaits = |sequence: &Sequence| sequence.encoding == TileEncoding::Awaited;
-        self.running.iter().enumerate().find_map(|(group, own)| {
-            let strand = own.sequences.iter().position(awaits)?;
+        self.running.iter().enumerate().find_map(|(group, running)| {
+            let strand = running.sequences.iter().position(awaits)?;
             Some(SequenceIndex { group, strand })
         })
     }

@@ -49,9 +49,9 @@ pub enum Picker {
 /// choice. They are made lazily, so that waiting choices take no memory.
 pub fn start(request: Arc<Request>) -> Box<dyn Iterator<Item = Picker> + Send> {
     let method = request.method.clone();
-    let own = method.as_ref().and_then(|method| method.search(&request));
+    let of_method = method.as_ref().and_then(|method| method.search(&request));
     let beams = || request.beams.map(|beams| Box::new(BeamSearch::new(&request, beams)) as _);
-    if let Some(search) = own.or_else(beams) {
+    if let Some(search) = of_method.or_else(beams) {
         return Box::new(std::iter::once(Picker::Searches(search, method)));
     }
     Box::new((0..request.choices).map(move |choice| {

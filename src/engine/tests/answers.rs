@@ -102,7 +102,7 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
         [Message { role: crate::prompt::Role::User, content: vec![Content::Text("What?".into())] }];
     for name in ["vcd", "pai", "vista", "opera"] {
         let spec = Spec::parse(serde_json::json!({name: {}})).unwrap();
-        let [own, expected] = [&gpu, &cpu].map(|served| {
+        let [actual, expected] = [&gpu, &cpu].map(|served| {
             let short = || Request { stopping: Stopping::after(2), ..served.request("steered") };
             let mut request = with_logprobs(short());
             let subject = Subject {
@@ -115,16 +115,16 @@ fn methods_agree_with_the_portable_kernels_beside_a_plain_stream() {
             request.beams = spec.beams().map(|_| Beams { count: 1, length_penalty: 1.0 });
             served.answers([request, short()])
         });
-        assert_eq!(texts(&own[1]), texts(&expected[1]));
-        for (own, expected) in own[0].iter().zip(&expected[0]) {
-            let [own, expected] =
-                [own, expected].map(|token| token.logprobs.as_ref().unwrap().chosen);
+        assert_eq!(texts(&actual[1]), texts(&expected[1]));
+        for (actual, expected) in actual[0].iter().zip(&expected[0]) {
+            let [actual, expected] =
+                [actual, expected].map(|token| token.logprobs.as_ref().unwrap().chosen);
             assert!(
-                own.0 == expected.0 && (own.1 - expected.1).abs() < 0.1,
-                "{name}: {own:?} for {expected:?}"
+                actual.0 == expected.0 && (actual.1 - expected.1).abs() < 0.1,
+                "{name}: {actual:?} for {expected:?}"
             );
         }
-        assert_eq!(own[0].len(), 2);
+        assert_eq!(actual[0].len(), 2);
     }
 }
 

@@ -96,8 +96,9 @@ impl Client {
     /// Remembers a field that `error` says is unsupported, so that the request can be sent again
     /// without it. Any other error is returned.
     fn note_refused_field(&self, request: &Value, error: anyhow::Error) -> Result<()> {
-        let reply = error.downcast_ref::<ErrorReply>().filter(|own| own.status.is_client_error());
-        let said = reply.map(|own| own.message.to_lowercase()).unwrap_or_default();
+        let reply =
+            error.downcast_ref::<ErrorReply>().filter(|reply| reply.status.is_client_error());
+        let said = reply.map(|reply| reply.message.to_lowercase()).unwrap_or_default();
         let is_refused = |(field, _): &(&str, _)| {
             let is_named = request.get(field).is_some() && said.contains(field);
             is_named && NOT_TAKEN.iter().any(|words| said.contains(words))
@@ -147,7 +148,7 @@ fn answer_text(response: &Value) -> Result<String> {
     let text: Option<String> = match message.get("content") {
         Some(Value::String(text)) => Some(text.clone()),
         Some(Value::Array(parts)) => {
-            Some(parts.iter().filter_map(|own| own["text"].as_str()).collect())
+            Some(parts.iter().filter_map(|part| part["text"].as_str()).collect())
         }
         _ => None,
     };

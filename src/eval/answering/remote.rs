@@ -161,7 +161,7 @@ impl Answerer for Remote {
 
     fn with_random_directions(&self, steered: &Arm) -> Option<Arm> {
         let mut definition =
-            steered.definition.as_object().filter(|own| own.contains_key("directions"))?.clone();
+            steered.definition.as_object().filter(|keys| keys.contains_key("directions"))?.clone();
         if !self.has_random {
             tracing::warn!(
                 "`{}` has no random control. Give the server a file from `pti directions random`",
@@ -209,7 +209,7 @@ impl Answerer for Remote {
             let mut request = plain.clone();
             let mut pti = arm.definition.clone();
             for (field, value) in arm.extras.fields() {
-                pti.as_object_mut().and_then(|own| own.shift_remove(&field));
+                pti.as_object_mut().and_then(|keys| keys.shift_remove(&field));
                 request[field] = value;
             }
             let verify = self.asking.verify(arm, item.schema.is_some() && self.can_steer);

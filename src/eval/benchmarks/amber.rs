@@ -119,7 +119,9 @@ impl Amber {
         };
 
         let annotations: Vec<Annotation> = read_records(&folder.join("annotations.json"))?;
-        let annotations = HashMap::<_, _>::from_iter(annotations.iter().map(|own| (&own.id, own)));
+        let annotations = HashMap::<_, _>::from_iter(
+            annotations.iter().map(|annotation| (&annotation.id, annotation)),
+        );
         let published = ["", "query"].into_iter().flat_map(|inner| {
             ["query_generative.json", "query_discriminative.json"]
                 .map(|name| folder.join(inner).join(name))
@@ -139,7 +141,7 @@ impl Amber {
             for Query { id, image, mut query } in read_records(&path)? {
                 let truth = annotations
                     .get(&id)
-                    .map_or(Err(anyhow!("there is none")), |own| Truth::new(own));
+                    .map_or(Err(anyhow!("there is none")), |annotation| Truth::new(annotation));
                 let truth = truth
                     .with_context(|| format!("cannot use the annotation of query {}", id.0))?;
                 if let Truth::Question { .. } = truth {
@@ -163,7 +165,7 @@ impl Amber {
     }
 
     fn noun(&self, word: &str, previous: Option<&str>) -> Option<&str> {
-        let is_in = |list: &str| list.split(' ').any(|own| own == word);
+        let is_in = |list: &str| list.split(' ').any(|listed| listed == word);
         let is_noun =
             !is_in(NEVER_NOUNS) && (!is_in(SELDOM_NOUNS) || words::follows_determiner(previous));
         // The published scorer passes over a capitalised word.
@@ -276,9 +278,9 @@ impl Benchmark for Amber {
                 ("AMBER score", (100.0 - chair + f1) / 2.0),
             ],
         );
-        let each = KINDS.iter().zip(kinds.chunks(1)).map(|((name, _), own)| (*name, own));
-        for (name, own) in each.chain([("Attribute", &kinds[1..4])]) {
-            let [accuracy, _, _, f1] = pooled(own);
+        let each = KINDS.iter().zip(kinds.chunks(1)).map(|((name, _), of_kind)| (*name, of_kind));
+        for (name, of_kind) in each.chain([("Attribute", &kinds[1..4])]) {
+            let [accuracy, _, _, f1] = pooled(of_kind);
             scores.extend(named(name, [("Accuracy", accuracy), ("F1", f1)]));
         }
         scores

@@ -175,7 +175,13 @@ impl Chair {
             loops_from: words::loop_end(text, &tokens).map(|end| end.min(last_place)),
             mentions: mentions
                 .iter()
-                .map(|own| (own.place, !truth.contains_key(&own.object), seen.insert(own.object)))
+                .map(|mention| {
+                    (
+                        mention.place,
+                        !truth.contains_key(&mention.object),
+                        seen.insert(mention.object),
+                    )
+                })
                 .collect(),
         }
     }

@@ -29,17 +29,17 @@ impl Mme {
         let mut truths = Vec::new();
         let mut items = Vec::new();
         for (subset, name) in subsets.iter().enumerate() {
-            let own = folder.join(name);
+            let subfolder = folder.join(name);
             let listing = ["jsonl", "json"]
-                .map(|ending| own.with_extension(ending))
+                .map(|ending| subfolder.with_extension(ending))
                 .into_iter()
                 .find(|path| path.exists());
             let questions =
-                listing.map_or_else(|| beside_photos(&own), |path| read_records(&path))?;
+                listing.map_or_else(|| beside_photos(&subfolder), |path| read_records(&path))?;
             for (number, Question { image, text, label }) in (1..).zip(questions) {
                 items.push(Item::new(
                     format!("{name}/{number}"),
-                    own.join(image),
+                    subfolder.join(image),
                     &text,
                     truths.len(),
                 ));

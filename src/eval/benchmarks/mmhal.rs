@@ -77,7 +77,7 @@ impl Mmhal {
     ) -> Result<()> {
         let (journal, known) = Journal::open::<Judgement>(journal)?;
         let known =
-            HashMap::<_, _>::from_iter(known.into_iter().map(|own| (own.input, own.rating)));
+            HashMap::<_, _>::from_iter(known.into_iter().map(|entry| (entry.input, entry.rating)));
         let answers = arms
             .iter()
             .flat_map(|arm| items.iter().map(|item| item.truth).zip(arm.texts.iter().cloned()));

@@ -40,7 +40,9 @@ pub fn loop_end(text: &str, tokens: &[Range<usize>]) -> Option<usize> {
 /// Whether the word before is a determiner. If so, a word that could be a verb is taken for a noun.
 pub fn follows_determiner(previous: Option<&str>) -> bool {
     let determiners = "a an the this some its his her their each one two three several many of";
-    previous.is_some_and(|word| determiners.split(' ').any(|own| own.eq_ignore_ascii_case(word)))
+    previous.is_some_and(|word| {
+        determiners.split(' ').any(|determiner| determiner.eq_ignore_ascii_case(word))
+    })
 }
 
 #[cfg(test)]

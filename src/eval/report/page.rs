@@ -25,12 +25,12 @@ impl Report<'_> {
         let table = self.table(
             |name| json!({"heading": name}),
             |row, score| {
-                let own = row.estimate(score);
+                let estimate = row.estimate(score);
                 let is_baseline = row.name == baseline.name;
-                let range = if is_baseline { own } else { row.minus(baseline, score) };
+                let range = if is_baseline { estimate } else { row.minus(baseline, score) };
                 let end = |value: f64| format!("{}{}", if value > 0.0 && !is_baseline { "+" } else { "" }, figure(value, score));
                 let is_clear = !is_baseline && (range.low > 0.0 || range.high < 0.0);
-                json!({"value": figure(own.value, score), "low": end(range.low), "high": end(range.high), "is_clear": is_clear})
+                json!({"value": figure(estimate.value, score), "low": end(range.low), "high": end(range.high), "is_clear": is_clear})
             },
         );
         let context = json!({

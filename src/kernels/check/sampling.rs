@@ -84,8 +84,9 @@ impl Lists {
 fn draws(lists: &Lists) -> Vec<Draw<'_>> {
     let plain =
         (0..FILTERS.len()).map(|filter| ((filter + 1) % ROWS, Adjustments::default(), filter));
-    let adjusted =
-        [0, 5].into_iter().flat_map(|filter| lists.adjustments().map(|own| (0, own, filter)));
+    let adjusted = [0, 5]
+        .into_iter()
+        .flat_map(|filter| lists.adjustments().map(|adjustments| (0, adjustments, filter)));
     let draw = |(index, (row, adjustments, filter)): (usize, (_, _, usize))| {
         let (temperature, top_k, top_p, min_p) = FILTERS[filter];
         let uniform = (0.618 * index as f32 + 0.17).fract();
@@ -102,17 +103,17 @@ fn draws(lists: &Lists) -> Vec<Draw<'_>> {
 fn difference((actual, expected): (&Pick, &Pick)) -> f32 {
     let reported = |pick: &Pick| -> Vec<Scored> {
         let logprobs = pick.logprobs.iter();
-        logprobs.flat_map(|own| [&[own.chosen], &own.top[..]].concat()).collect()
+        logprobs.flat_map(|logprobs| [&[logprobs.chosen], &logprobs.top[..]].concat()).collect()
     };
-    let own = reported(actual);
+    let ours = reported(actual);
     let other = reported(expected);
-    if actual.token != expected.token || own.len() != other.len() {
+    if actual.token != expected.token || ours.len() != other.len() {
         return 1.0;
     }
-    let distance = |(own, other): (&Scored, &Scored)| match own.0 == other.0 {
+    let distance = |(ours, other): (&Scored, &Scored)| match ours.0 == other.0 {
         // `min` also turns a NaN into 1.
-        true => (own.1 - other.1).abs().min(1.0),
+        true => (ours.1 - other.1).abs().min(1.0),
         false => 1.0,
     };
-    own.iter().zip(&other).map(distance).fold(0.0, f32::max)
+    ours.iter().zip(&other).map(distance).fold(0.0, f32::max)
 }

@@ -115,9 +115,9 @@ impl<P: Path> HeadScan<P> {
         let newest = history.len() - width;
         let mut end = newest;
         for columns in self.shape.columns(head) {
-            let own = &row[columns];
-            history[end..][..own.len()].copy_from_slice(own);
-            end += own.len();
+            let values = &row[columns];
+            history[end..][..values.len()].copy_from_slice(values);
+            end += values.len();
         }
         add_products(filtered, &history[newest..], &taps[history.len()..]);
         filtered.iter_mut().for_each(|x| *x = math::silu(*x));

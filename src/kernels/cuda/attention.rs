@@ -147,10 +147,11 @@ impl WindowAttention for Windows {
         rotation: Option<&'a Rotation>,
     ) -> Result<Box<kernels::Attend<'a>>> {
         let rows = windows.iter().sum();
-        if rotation.is_some_and(|own| own.cos.len() * 2 != rows * self.heads.head_dim) {
+        if rotation.is_some_and(|angles| angles.cos.len() * 2 != rows * self.heads.head_dim) {
             bail!("the rotation does not fit {rows} rows");
         }
-        let upload = |own: &Rotation| Ok([self.gpu.upload(&own.cos)?, self.gpu.upload(&own.sin)?]);
+        let upload =
+            |angles: &Rotation| Ok([self.gpu.upload(&angles.cos)?, self.gpu.upload(&angles.sin)?]);
         let tasks = plan::window_tasks(windows);
         let plan = WindowPlan {
             rows,

@@ -71,7 +71,8 @@ impl PagedCache {
         assert_eq!(host.len(), self.portable.shape.dims().iter().product::<usize>());
         self.directions.retain(|(host, _)| host.strong_count() > 0);
         let key = Arc::downgrade(host);
-        if let Some((_, known)) = self.directions.iter().find(|(own, _)| own.ptr_eq(&key)) {
+        if let Some((_, known)) = self.directions.iter().find(|(uploaded, _)| uploaded.ptr_eq(&key))
+        {
             return Ok(known.clone());
         }
         let mut values = host.to_vec();

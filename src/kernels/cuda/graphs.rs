@@ -91,7 +91,7 @@ unsafe fn record(
     *shared = Some(stores.clone());
 
     let mut output = input.clone();
-    let mut work = || network(&input, &plan).map(|own| output = own);
+    let mut work = || network(&input, &plan).map(|result| output = result);
     let arena = Arena { stores: Some(stores.clone()), used: [0; 2] };
     // SAFETY: the graph keeps its input, plan and stores, and the caller keeps the rest.
     let (replay, _) = gpu.within(arena, || unsafe { gpu.driver.record(&mut work) })?;

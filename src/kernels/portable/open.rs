@@ -55,8 +55,8 @@ impl OpenAttention<'_> {
         let count = rows.len();
         let head_dim = keys.dim(2)?;
         let Rotation { pairs, cos, sin } = self.rotation;
-        let own = |all: &[f32]| all[first * pairs..][..count * pairs].to_vec();
-        let rotation = Rotation { pairs: *pairs, cos: own(cos), sin: own(sin) };
+        let of_rows = |all: &[f32]| all[first * pairs..][..count * pairs].to_vec();
+        let rotation = Rotation { pairs: *pairs, cos: of_rows(cos), sin: of_rows(sin) };
         let qkv = self.qkv.narrow(0, first, count)?.reshape((count, (), head_dim))?;
         let queries = qkv.narrow(1, 0, self.heads)?.to_dtype(DType::F32)?;
         scores(&Rotor::new(&rotation, keys.device())?.rotate(&queries)?, keys)

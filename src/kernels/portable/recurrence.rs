@@ -43,8 +43,8 @@ impl Scan {
         let RecurrenceShape { heads, taps, .. } = self.weights.shape;
         let rows = x.dim(0)?;
         let earlier = history.reshape((heads, taps - 1, ()))?.transpose(0, 1)?;
-        let own = x.index_select(&self.columns, 1)?.reshape((rows, heads, ()))?;
-        let all = Tensor::cat(&[earlier, own], 0)?;
+        let by_head = x.index_select(&self.columns, 1)?.reshape((rows, heads, ()))?;
+        let all = Tensor::cat(&[earlier, by_head], 0)?;
         let term = |tap| {
             all.narrow(0, tap, rows)?.broadcast_mul(&self.weights.filters.get_on_dim(1, tap)?)
         };
@@ -66,12 +66,13 @@ impl Scan {
         let mut memory = memory.reshape((heads, key_dim, value_dim))?;
         let mut read = Vec::new();
         for row in 0..x.dim(0)? {
-            let own = |all: &Tensor| all.get(row)?.reshape((heads, 1, ()));
-            let key = own(&keys)?;
-            memory = memory.broadcast_mul(&own(&decays)?)?;
-            let change = (own(&values)? - key.matmul(&memory)?)?.broadcast_mul(&own(&shares)?)?;
+            let of_row = |all: &Tensor| all.get(row)?.reshape((heads, 1, ()));
+            let key = of_row(&keys)?;
+            memory = memory.broadcast_mul(&of_row(&decays)?)?;
+            let change =
+                (of_row(&values)? - key.matmul(&memory)?)?.broadcast_mul(&of_row(&shares)?)?;
             memory = (memory + key.t()?.broadcast_mul(&change)?)?;
-            read.push(own(&queries)?.matmul(&memory)?.squeeze(1)?);
+            read.push(of_row(&queries)?.matmul(&memory)?.squeeze(1)?);
         }
         Ok([Tensor::stack(&read, 0)?, memory.flatten_from(1)?])
     }

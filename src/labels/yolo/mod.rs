@@ -46,7 +46,7 @@ impl Labels {
         };
         let lines = pairs.iter().map(read).collect::<Result<Vec<_>>>()?;
         ensure!(
-            lines.iter().any(|own| !own.is_empty()),
+            lines.iter().any(|of_file| !of_file.is_empty()),
             "{} has no labels for the photos in {}",
             labels.display(),
             images.unwrap_or(labels).display()

@@ -42,10 +42,10 @@ impl Directions {
                     .remove(name)
                     .with_context(|| format!("it has no `{name}`"))?
                     .to_dtype(DType::F32)?;
-                let own = tensor.dims();
+                let found = tensor.dims();
                 ensure!(
-                    own == needed,
-                    "`{name}` has the shape {own:?}, and this model needs {needed:?}"
+                    found == needed,
+                    "`{name}` has the shape {found:?}, and this model needs {needed:?}"
                 );
                 ensure!(
                     tensor.flatten_all()?.to_vec1::<f32>()?.iter().all(|x| x.is_finite()),

@@ -105,14 +105,14 @@ fn by_row(samples: &[Tensor], components: usize) -> Result<Tensor> {
     let (layers, rows, width) = samples[0].dims3()?;
     let mut directions = Vec::new();
     for row in 0..rows {
-        let own =
+        let of_row =
             samples.iter().map(|sample| sample.narrow(1, row, 1)?.flatten_all()?.to_vec1::<f32>());
-        let own = own.collect::<Result<Vec<_>, _>>()?;
+        let of_row = of_row.collect::<Result<Vec<_>, _>>()?;
         ensure!(
-            own.iter().flatten().all(|x| x.is_finite()),
+            of_row.iter().flatten().all(|x| x.is_finite()),
             "the model's states hold a NaN or an infinity"
         );
-        directions.extend(aggregate::direction(&own, components));
+        directions.extend(aggregate::direction(&of_row, components));
     }
     Ok(Tensor::from_vec(directions, (rows, layers, width), &Device::Cpu)?
         .transpose(0, 1)?

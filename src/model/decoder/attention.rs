@@ -25,9 +25,9 @@ impl Attention {
         has_gates: bool,
         cache_layer: usize,
     ) -> anyhow::Result<(Layer, Self)> {
-        let own = weights.at("attn");
-        let head_norm = |name| shape.norm(own.at(name), shape.head_dim);
-        let head_norms = match own.has("q_norm") {
+        let attn = weights.at("attn");
+        let head_norm = |name| shape.norm(attn.at(name), shape.head_dim);
+        let head_norms = match attn.has("q_norm") {
             true => Some([head_norm("q_norm")?, head_norm("k_norm")?]),
             false => None,
         };
@@ -35,7 +35,7 @@ impl Attention {
         if !has_gates {
             return Ok((Layer::load(weights, shape)?, attention));
         }
-        let part = |name: &str| affine(&own.at(name), shape.width);
+        let part = |name: &str| affine(&attn.at(name), shape.width);
         let [queries, gates] = part_gates(&part("q_proj")?, shape)?;
         let gates = weights.kernels().linear(Projection::Dense(gates, Activation::Identity))?;
         attention.gating = Some((gates, weights.kernels().gate()));

@@ -143,9 +143,11 @@ impl Decoder {
                 stream[1] = layer.attention_norm.forward(&stream[0])?;
             }
             let mix = |projected: &Tensor| match mixer {
-                Mixer::Attention(own) => own.forward(&stream[1], projected, pass, context),
-                Mixer::Recurrence(place, own) => {
-                    own.forward(projected, &context.states.0[*place], &pass.spans()?)
+                Mixer::Attention(attention) => {
+                    attention.forward(&stream[1], projected, pass, context)
+                }
+                Mixer::Recurrence(place, recurrence) => {
+                    recurrence.forward(projected, &context.states.0[*place], &pass.spans()?)
                 }
             };
             let next =
@@ -153,13 +155,13 @@ impl Decoder {
             let mixed = layer.mix(&stream, mix)?;
             stream = layer.finish(&mixed, &**next)?;
             for hooked in &batch.hooked {
-                let own = LayerOutput {
+                let of_layer = LayerOutput {
                     index,
                     before_mlp: hooked.rows_of(&mixed[0])?,
                     output: hooked.rows_of(&stream[0])?,
                 };
-                if hooked.apply(&stream[0], |hook, notes| hook.layer(&own, notes))? {
-                    stream[1].slice_set(&next.forward(&own.output)?, 0, hooked.rows.start)?;
+                if hooked.apply(&stream[0], |hook, notes| hook.layer(&of_layer, notes))? {
+                    stream[1].slice_set(&next.forward(&of_layer.output)?, 0, hooked.rows.start)?;
                 }
             }
         }

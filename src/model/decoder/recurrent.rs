@@ -12,17 +12,17 @@ pub fn load(
     layer: LayerShape,
     shape: RecurrenceShape,
 ) -> Result<(Layer, Box<dyn Recurrence>)> {
-    let own = weights.at("linear_attn");
+    let mixer = weights.at("linear_attn");
     let parts = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"];
-    let parts = parts.iter().map(|name| affine(&own.at(name), layer.width));
+    let parts = parts.iter().map(|name| affine(&mixer.at(name), layer.width));
     let input = join(&parts.collect::<Result<Vec<_>>>()?)?;
     ensure!(
         input.weight.dim(0)? == shape.inputs(),
         "its recurrent layers' weights do not fit their config"
     );
-    let output = linear(own.at("out_proj"), shape.outputs(), layer.width, Activation::Identity)?;
+    let output = linear(mixer.at("out_proj"), shape.outputs(), layer.width, Activation::Identity)?;
 
-    let wide = |name, dims: &[usize]| anyhow::Ok(own.get(name, dims)?.to_dtype(DType::F32)?);
+    let wide = |name, dims: &[usize]| anyhow::Ok(mixer.get(name, dims)?.to_dtype(DType::F32)?);
     let by_channel = wide("conv1d.weight", &[shape.channels(), 1, shape.taps])?;
     let columns = Tensor::from_iter(shape.all_columns(), &Device::Cpu)?;
     let by_head = by_channel.index_select(&columns, 0)?.reshape((shape.heads, (), shape.taps))?;

@@ -31,18 +31,18 @@ pub fn load(source: &Source) -> Result<Family> {
         "linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     });
-    let own: Config = source.section("/text_config", defaults.clone())?;
+    let hybrid: Config = source.section("/text_config", defaults.clone())?;
     let mut text: decoder::Config = source.section("/text_config", defaults)?;
-    let kind = |count: usize| match count.is_multiple_of(own.full_attention_interval) {
+    let kind = |count: usize| match count.is_multiple_of(hybrid.full_attention_interval) {
         true => decoder::Config::ATTENDS.into(),
         false => decoder::Config::RECURS.into(),
     };
     let depth = text.num_hidden_layers.min(LARGEST);
     text.layer_types.get_or_insert_with(|| (1..=depth).map(kind).collect());
-    text.recurrence = Some(own.recurrence()?);
+    text.recurrence = Some(hybrid.recurrence()?);
     text.has_gates = true;
     text.norm_offset = 1.0;
-    text.rotated_share = text.rope().partial_rotary_factor.unwrap_or(own.partial_rotary_factor);
+    text.rotated_share = text.rope().partial_rotary_factor.unwrap_or(hybrid.partial_rotary_factor);
     text.rope().mrope_interleaved = true;
     text.rope().mrope_section.get_or_insert([11, 11, 10]);
     qwen2_vl::assemble(source, text, json!({}))

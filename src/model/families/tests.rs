@@ -47,8 +47,11 @@ fn wide_tall_and_tiny_pictures_match_the_reference_processors() {
             let size = [pixels.height() as usize, pixels.width() as usize, 3];
             assert_eq!(size, expected.dims(), "{name} in {folder:?}");
             let expected = expected.flatten_all().unwrap().to_vec1::<u8>().unwrap();
-            let worst =
-                pixels.iter().zip(expected).map(|(own, expected)| own.abs_diff(expected)).max();
+            let worst = pixels
+                .iter()
+                .zip(expected)
+                .map(|(actual, expected)| actual.abs_diff(expected))
+                .max();
             // Each of the two passes may round the other way.
             assert!(worst <= Some(2), "{name} in {folder:?} is off by {worst:?}");
         }

@@ -75,8 +75,8 @@ impl Checkpoint {
         // Transformers 5 nests the image settings in `processor_config.json`. Older releases keep
         // them in `preprocessor_config.json`.
         let nested = |path: &Path| anyhow::Ok(read_json::<Value>(path)?["image_processor"].take());
-        let has_nested =
-            nested(&self.folder.join("processor_config.json")).is_ok_and(|own| !own.is_null());
+        let has_nested = nested(&self.folder.join("processor_config.json"))
+            .is_ok_and(|settings| !settings.is_null());
         if !has_nested && let Some(path) = self.first_of(&["preprocessor_config.json"])? {
             return read_json(&path);
         }
@@ -110,7 +110,7 @@ impl Checkpoint {
     }
 
     fn has(&self, name: &str) -> Result<bool> {
-        let is_plain = Path::new(name).file_name().is_some_and(|own| own == name);
+        let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
         ensure!(is_plain, "its index names a file elsewhere, {name}");
         match (self.folder.join(name).exists(), &self.snapshot) {
             (false, Some(snapshot)) => snapshot.can_fetch(name),

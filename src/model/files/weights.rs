@@ -59,7 +59,7 @@ impl Weights {
     pub fn has(&self, name: &str) -> bool {
         let name = format!("{}{name}", self.prefix);
         let is_under = |rest: &str| rest.is_empty() || rest.starts_with('.');
-        self.all.index.keys().any(|own| own.strip_prefix(&name).is_some_and(is_under))
+        self.all.index.keys().any(|key| key.strip_prefix(&name).is_some_and(is_under))
     }
 
     /// The items of a numbered list, such as layers.
@@ -84,8 +84,8 @@ impl Weights {
     /// The tensor, in host memory and in the type that it is stored in.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Tensor> {
         let (archive, stored) = self.find(name)?;
-        let own = &archive.entries[stored].dims;
-        ensure!(own == dims, "`{stored}` is {own:?}, where {dims:?} would fit the rest");
+        let found = &archive.entries[stored].dims;
+        ensure!(found == dims, "`{stored}` is {found:?}, where {dims:?} would fit the rest");
         archive.read(stored)
     }
 

@@ -183,8 +183,8 @@ fn in_reading_order(rows: &Tensor, orders: &[Order]) -> Result<Vec<Tensor>> {
     for Order { tokens, .. } in orders {
         let mut back = Vec::from_iter(0..tokens.len() as u32);
         back.sort_by_key(|&row| tokens[row as usize]);
-        let own = rows.narrow(0, start, tokens.len())?;
-        pictures.push(own.index_select(&Tensor::new(back, rows.device())?, 0)?);
+        let of_picture = rows.narrow(0, start, tokens.len())?;
+        pictures.push(of_picture.index_select(&Tensor::new(back, rows.device())?, 0)?);
         start += tokens.len();
     }
     Ok(pictures)

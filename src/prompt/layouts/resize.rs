@@ -43,10 +43,11 @@ pub fn resize_and_crop(
     resampling: Resampling,
 ) -> Cow<'_, RgbImage> {
     // The start and length of the kept part along one side, in the original's pixels.
-    let span = |own: u32, scaled: u32, kept: u32| {
-        let in_own_pixels = |length: u32| f64::from(length) * f64::from(own) / f64::from(scaled);
+    let span = |original: u32, scaled: u32, kept: u32| {
+        let in_own_pixels =
+            |length: u32| f64::from(length) * f64::from(original) / f64::from(scaled);
         let start = in_own_pixels((scaled - kept) / 2);
-        (start, in_own_pixels(kept).min(f64::from(own) - start))
+        (start, in_own_pixels(kept).min(f64::from(original) - start))
     };
     let (width, height) = picture.dimensions();
     let (left, across) = span(width, scaled.0, kept.0);

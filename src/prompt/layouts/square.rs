@@ -37,8 +37,8 @@ impl ImageLayout for Square {
         let pixels = match self.fit {
             Fit::Stretch => resize(picture, (side, side), Resampling::Bicubic).into_owned(),
             Fit::Crop => {
-                let scale = |own: u32| {
-                    (u64::from(side) * u64::from(own) / u64::from(width.min(height))) as u32
+                let scale = |length: u32| {
+                    (u64::from(side) * u64::from(length) / u64::from(width.min(height))) as u32
                 };
                 resize_and_crop(
                     picture,
@@ -51,18 +51,18 @@ impl ImageLayout for Square {
             Fit::Pad { background, shortest, truncate } => {
                 let long = f64::from(width.max(height));
                 let full = f64::from(side);
-                let scale = |own: u32| {
-                    let own = f64::from(own);
+                let scale = |length: u32| {
+                    let length = f64::from(length);
                     let scaled = if truncate {
-                        own / long * full
+                        length / long * full
                     } else {
-                        (own * (full / long)).round_ties_even()
+                        (length * (full / long)).round_ties_even()
                     };
                     (scaled as u32).max(shortest).clamp(1, side)
                 };
                 let scaled = resize(picture, (scale(width), scale(height)), Resampling::Bicubic);
                 let mut square = RgbImage::from_pixel(side, side, background.into());
-                let margin = |own: u32| i64::from((side - own) / 2);
+                let margin = |length: u32| i64::from((side - length) / 2);
                 imageops::replace(
                     &mut square,
                     &*scaled,

@@ -107,7 +107,8 @@ impl Page {
         let compression = tag(Tag::Compression)?.and_then(CompressionMethod::from_u16);
         let colours =
             tag(Tag::PhotometricInterpretation)?.and_then(PhotometricInterpretation::from_u16);
-        let orientation = tag(Tag::Orientation)?.and_then(|own| Orientation::from_exif(own as u8));
+        let orientation =
+            tag(Tag::Orientation)?.and_then(|code| Orientation::from_exif(code as u8));
         let is_interleaved = tag(Tag::PlanarConfiguration)? != Some(2);
         let unreadable = match (compression, colours) {
             (Some(CompressionMethod::Huffman | CompressionMethod::Fax3), _) => {

@@ -181,7 +181,8 @@ impl Asker {
         let (last, of_value) = tokens.split_last().expect("a reply has a token");
         let text = String::from_iter(tokens.iter().map(|token| &*token.text));
         let text = text.trim().trim_end_matches(['.', ',']).to_owned();
-        let logprobs = of_value.iter().flat_map(|token| &token.logprobs).map(|own| own.chosen.1);
+        let logprobs =
+            of_value.iter().flat_map(|token| &token.logprobs).map(|logprobs| logprobs.chosen.1);
         let probability = f64::from(logprobs.fold(0.0, f32::min)).exp();
         let is_whole = matches!(last.finish, Some(FinishReason::Stop)) && !text.is_empty();
         Ok(is_whole.then_some(Reading { text, probability }))

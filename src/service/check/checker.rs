@@ -160,7 +160,8 @@ impl Checker {
         curve: Curve,
     ) -> Result<Verdict, Failure> {
         let opinion = self.asker.ask(question, picture).await?;
-        let verdict = opinion.map(|own| self.verdict(curve.confidence(own.log_odds), own.picture));
+        let verdict = opinion
+            .map(|opinion| self.verdict(curve.confidence(opinion.log_odds), opinion.picture));
         Ok(verdict.unwrap_or_default())
     }
 

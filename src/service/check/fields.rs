@@ -72,10 +72,13 @@ impl Checker {
             Inquiry::Read(Some(rereading)) => self.asker.read(rereading, picture).await?,
             _ => None,
         };
-        let agreeing =
-            second_reading.as_ref().filter(|own| are_same(&own.text, &spelling(&field.value)));
+        let agreeing = second_reading
+            .as_ref()
+            .filter(|reading| are_same(&reading.text, &spelling(&field.value)));
         let typed = match &passage.call {
-            Some((_, tool)) => self.grammar.as_ref().and_then(|own| own.typed_arguments(tool)),
+            Some((_, tool)) => {
+                self.grammar.as_ref().and_then(|grammar| grammar.typed_arguments(tool))
+            }
             None => self.json().map(|json| &json.typed),
         };
         let is_restated = typed.and_then(|typed| typed.kind_at(&field.path)).is_some();

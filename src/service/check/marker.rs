@@ -76,7 +76,7 @@ impl Marker {
         let said = &mut update.said;
         said.calls.iter().for_each(|part| part.clone().add_to(calls));
         unchecked.earlier_claims +=
-            said.verification.as_ref().map_or(0, |own| own.claims().count());
+            said.verification.as_ref().map_or(0, |verification| verification.claims().count());
         match self.treatment {
             Treatment::Pass => {}
             Treatment::Mend => unchecked.text += &std::mem::take(&mut said.text),

@@ -246,7 +246,9 @@ fn advance(request: &mut Request, tokens: &[Token], vocabulary: &Vocabulary) {
     stopping.max_tokens -= tokens.len();
     stopping.min_tokens = stopping.min_tokens.saturating_sub(tokens.len());
     // Calls come last, so nothing goes on from a sentence that has them, or that ends the answer.
-    if let Some(guide) = guide.as_mut().filter(|_| tokens.iter().all(|own| own.finish.is_none())) {
+    if let Some(guide) =
+        guide.as_mut().filter(|_| tokens.iter().all(|token| token.finish.is_none()))
+    {
         for token in tokens {
             guide.advance(token.id, vocabulary.bytes(token.id)).expect("the text is free");
         }

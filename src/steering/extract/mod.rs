@@ -104,7 +104,7 @@ impl<'a> Extractor<'a> {
         ]
         .map(Vec::into);
         let model = identity.name.clone();
-        Ok(Directions { shape, vectors, is_weighted: false, strengths, model, provenance })
+        Ok(Directions { shape, vectors, is_fitted: false, strengths, model, provenance })
     }
 
     /// The objects alone, less the background alone, averaged over the image positions.

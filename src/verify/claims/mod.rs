@@ -50,12 +50,12 @@ impl Reader<'_> {
         for span in sentences(text) {
             let lead_in = if span.start == 0 { lead_in } else { "" };
             let sentence = &text[span.clone()];
-            let mut own = objects::find(&Finder(self.names), lead_in, sentence);
-            own.extend(colours::find(self.names, sentence));
-            own.extend(quotes::find(sentence));
-            own.sort_by_key(|claim| claim.span.start);
-            pictures::assign(&mut own, sentence, self.pictures);
-            claims.extend(own.into_iter().map(|claim| claim.moved(span.start)));
+            let mut of_sentence = objects::find(&Finder(self.names), lead_in, sentence);
+            of_sentence.extend(colours::find(self.names, sentence));
+            of_sentence.extend(quotes::find(sentence));
+            of_sentence.sort_by_key(|claim| claim.span.start);
+            pictures::assign(&mut of_sentence, sentence, self.pictures);
+            claims.extend(of_sentence.into_iter().map(|claim| claim.moved(span.start)));
         }
         claims
     }

@@ -26,8 +26,8 @@ pub fn assign(claims: &mut [Claim], sentence: &str, pictures: usize) {
         let picture = only(named(clause)).or(of_sentence);
         let first = claims.partition_point(|claim| claim.span.start < clause[0].span.start);
         let end = clause[clause.len() - 1].span.end;
-        let own = claims[first..].iter_mut().take_while(|claim| claim.span.start < end);
-        own.for_each(|claim| claim.picture = picture);
+        let of_clause = claims[first..].iter_mut().take_while(|claim| claim.span.start < end);
+        of_clause.for_each(|claim| claim.picture = picture);
     }
 }
 

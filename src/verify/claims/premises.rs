@@ -80,7 +80,10 @@ mod tests {
             ("Please help me describe the image in detail.", ""),
         ] {
             let found = premises(&Finder(&[Names::built_in()]), message);
-            assert_eq!(Vec::from_iter(found.into_iter().map(|own| own.text)).join(" "), expected);
+            assert_eq!(
+                Vec::from_iter(found.into_iter().map(|premise| premise.text)).join(" "),
+                expected
+            );
         }
     }
 }

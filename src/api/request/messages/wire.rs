@@ -159,7 +159,9 @@ impl Messages {
             _ => self.add_message(parse(item, path)?, path)?,
         }
         let is_assistant = self.turns.last().is_some_and(|turn| turn.role == Role::Assistant);
-        if let Some(thought) = self.thought.take().filter(|own| is_assistant && !own.is_empty()) {
+        if let Some(thought) =
+            self.thought.take().filter(|thought| is_assistant && !thought.is_empty())
+        {
             self.show(Content::Thought(thought));
         }
         Ok(())
