@@ -88,8 +88,10 @@ impl Executor {
         let outcomes = chunks.map(|(chunk, encodings)| add_chunk(&mut batch, chunk, encodings));
         let mut outcomes = outcomes.collect::<Result<Vec<_>>>()?;
         self.logits = self.model.forward(&batch, &mut self.cache)?;
-        for hooked in batch.hooked {
-            outcomes[hooked.segment].notes = hooked.notes.take();
+        let of_hooked =
+            outcomes.iter_mut().zip(&step.chunks).filter(|(_, chunk)| chunk.hook.is_some());
+        for ((outcome, _), hooked) in of_hooked.zip(batch.hooked) {
+            outcome.notes = hooked.notes.take();
         }
         Ok(outcomes)
     }
