@@ -13,6 +13,7 @@ use super::memory::{Output, Pages, values};
 use super::multiplier::{Multiplier, Scale, Scratch};
 use super::paths::{InstructionSet, MOST_ROWS};
 use super::pool::Pool;
+use super::vector::Vector;
 use crate::kernels::{Activation, Affine, Linear, Projection};
 
 /// The size of a *band*: the input rows that one task multiplies by each of its panels. A band has
@@ -151,6 +152,7 @@ impl<M: Multiplier> PackedLinear<M> {
             for strip in strips.clone() {
                 let rows = strip * M::Set::ROWS..product.rows.min((strip + 1) * M::Set::ROWS);
                 let left = &product.left[rows.start * self.depth()..rows.end * self.depth()];
+                rows.clone().for_each(|row| self.prefetch(product, row, column));
                 self.project((left, &product.scales[rows.clone()]), panel, &mut sums[..rows.len()]);
                 for (row, Line(sums)) in rows.zip(&mut sums) {
                     // SAFETY: the caller has these rows and columns alone.
@@ -167,12 +169,28 @@ impl<M: Multiplier> PackedLinear<M> {
         }
     }
 
+    /// A panel's outputs go down the rows, where the hardware's own prefetcher does not follow.
+    #[inline(always)]
+    fn prefetch(&self, product: &Product<M>, row: usize, column: usize) {
+        let prefetch_line = |first: *const f32| {
+            for offset in [0, SIDE / 2, SIDE - 1] {
+                <M::Set as InstructionSet>::Vector::prefetch(first.wrapping_add(offset).cast());
+            }
+        };
+        prefetch_line(product.output.address(row, column));
+        if let Some(residual) = product.residual {
+            prefetch_line(&residual[row * self.outputs + column]);
+        }
+    }
+
     /// # Safety
     /// As [`Output::write`].
     #[inline(always)]
     unsafe fn emit(&self, product: &Product<M>, row: usize, column: usize, sums: &mut [f32]) {
         if let Some(residual) = product.residual {
-            math::add(sums, &residual[row * self.outputs + column..][..sums.len()]);
+            // The copy shows the compiler that the two cannot overlap, so that it vectorises.
+            let Line(added) = Line::new(&residual[row * self.outputs + column..][..sums.len()]);
+            math::add(sums, &added);
         }
         // SAFETY: passed on to the caller.
         unsafe { product.output.write(row, column, sums) };
@@ -196,7 +214,9 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
         let strips = rows.div_ceil(M::Set::ROWS);
         let panels = self.outputs.div_ceil(SIDE);
         let bands = size_of_val(product.left).div_ceil(BAND_BYTES).clamp(1, strips.max(1));
-        let stripes = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(bands).min(panels);
+        // With many rows a task is long, and the other threads would idle during the last one.
+        let tasks = TASKS_PER_THREAD * self.pool.threads() * strips.clamp(1, 4);
+        let stripes = tasks.div_ceil(bands).min(panels);
         self.pool.run(bands * stripes, |task| {
             let strips = share(strips, bands, task / stripes);
             let panels = share(panels, stripes, task % stripes);

@@ -127,6 +127,12 @@ impl Output {
         Self { start: values.as_mut_ptr(), values, rows, columns }
     }
 
+    /// Where an element will be, so that it can be prefetched.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const f32 {
+        self.start.wrapping_add(row * self.columns + column)
+    }
+
     /// # Safety
     /// No other thread may write the same elements.
     #[inline(always)]

@@ -30,6 +30,9 @@ pub trait Operands<V: Vector> {
     /// Whether a register has room for the sum of only one piece. If so, each piece begins at
     /// [`Operands::start`], and is added to a total in memory by [`Operands::drain`].
     const DRAINS: bool = false;
+    /// Whether a piece's steps are written out, for a CPU on which a loop's own instructions would
+    /// hold up the products.
+    const IS_UNROLLED: bool = false;
 
     /// # Safety
     /// `groups` points to one group for each word of `V`, and is aligned to their total size.
@@ -152,30 +155,49 @@ unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: u
     let register_bytes = V::WORDS * O::GROUP_BYTES;
     // With the passes as the outer loop, AVX2 need not keep a register once it is widened.
     for pass in 0..O::PASSES {
-        for step in 0..steps {
-            // SAFETY: the caller has the instructions, and the assertions above bound and align
-            // every access.
-            unsafe {
-                let offset = (step * SIDE + first) * O::GROUP_BYTES;
-                let groups = std::ptr::from_ref(piece).cast::<u8>().add(offset);
-                if pass == 0 {
-                    for byte in (0..WIDTH * register_bytes).step_by(CACHE_LINE_BYTES) {
-                        V::prefetch(groups.wrapping_add(PREFETCH_BYTES + byte));
+        for_each_step(
+            steps,
+            O::IS_UNROLLED,
+            #[inline(always)]
+            |step| {
+                // SAFETY: the caller has the instructions, and the assertions above bound and align
+                // every access.
+                unsafe {
+                    let offset = (step * SIDE + first) * O::GROUP_BYTES;
+                    let groups = std::ptr::from_ref(piece).cast::<u8>().add(offset);
+                    if pass == 0 {
+                        for byte in (0..WIDTH * register_bytes).step_by(CACHE_LINE_BYTES) {
+                            V::prefetch(groups.wrapping_add(PREFETCH_BYTES + byte));
+                        }
                     }
-                }
-                let mut right = [V::splat(0.0); WIDTH];
-                for column in 0..WIDTH {
-                    right[column] = O::load(groups.add(column * register_bytes), pass);
-                }
-                for row in 0..ROWS {
-                    let words = std::ptr::from_ref(&lines[row]).cast::<f32>();
-                    let left = V::splat(words.add(step * O::PASSES + pass).read());
+                    let mut right = [V::splat(0.0); WIDTH];
                     for column in 0..WIDTH {
-                        held[row][column] = O::dot(held[row][column], left, right[column]);
+                        right[column] = O::load(groups.add(column * register_bytes), pass);
+                    }
+                    for row in 0..ROWS {
+                        let words = std::ptr::from_ref(&lines[row]).cast::<f32>();
+                        let left = V::splat(words.add(step * O::PASSES + pass).read());
+                        for column in 0..WIDTH {
+                            held[row][column] = O::dot(held[row][column], left, right[column]);
+                        }
                     }
                 }
-            }
-        }
+            },
+        );
+    }
+}
+
+/// The compiler would not unroll so long a body by itself.
+#[inline(always)]
+fn for_each_step(steps: usize, is_unrolled: bool, mut work: impl FnMut(usize)) {
+    macro_rules! unrolled {
+        ($($step:literal)+) => {{ $(work($step);)+ }};
+    }
+    if is_unrolled && steps == 16 {
+        return unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    }
+    for step in 0..steps {
+        work(step);
     }
 }
 

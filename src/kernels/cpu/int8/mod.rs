@@ -14,6 +14,8 @@ use bytemuck::Zeroable;
 use super::layout::{SIDE, for_each_part};
 use super::paths::InstructionSet;
 pub use long_sums::{LongSums, Quads};
+#[cfg(target_arch = "x86_64")]
+pub use piece::ROUND;
 pub use piece::{DEPTH, Levels, Piece};
 pub use windows::Int8Windows;
 

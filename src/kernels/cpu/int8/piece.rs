@@ -8,6 +8,9 @@ use super::super::vector::Vector;
 
 pub const DEPTH: usize = 64;
 
+/// Adding this to a small number leaves the nearest integer in the low bits.
+pub const ROUND: f32 = 12_582_912.0;
+
 /// [`DEPTH`] values, after the transform.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
@@ -53,19 +56,19 @@ impl Piece {
         };
         let copy = *self;
         let before = copy.registers(set);
-        for (index, (&own, &sign)) in before.iter().zip(signs.registers(set)).enumerate() {
+        for (index, (&register, &sign)) in before.iter().zip(signs.registers(set)).enumerate() {
             // SAFETY: holding the instruction set proves that the CPU has it. The piece has a
             // register at each index of its copy.
             unsafe {
                 let partner = match SPAN / S::Vector::WORDS {
-                    0 => own.swap_words(SPAN),
+                    0 => register.swap_words(SPAN),
                     registers_apart => before[index ^ registers_apart],
                 };
                 self.0
                     .as_mut_ptr()
                     .cast::<S::Vector>()
                     .add(index)
-                    .write(partner.mul_add(own, sign));
+                    .write(partner.mul_add(register, sign));
             }
         }
     }
@@ -103,8 +106,6 @@ impl Piece {
     /// The nearest whole numbers of `step`, which must fit a byte, and their sums.
     #[inline(always)]
     pub fn levels<S: InstructionSet>(&self, set: S, step: f32) -> (Levels, ByHalf) {
-        // Adding this leaves the nearest integer in the low bits.
-        const ROUND: f32 = 12_582_912.0;
         let mut levels = Levels([0; DEPTH]);
         // SAFETY: holding the instruction set proves that the CPU has it. There is a level for
         // each word of each register.

@@ -13,7 +13,7 @@
 use bytemuck::AnyBitPattern;
 
 use super::super::int8::{
-    DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row,
+    DEPTH, Levels, Piece, ROUND, Slab, WEIGHT_OFFSET, larger, set_column, transform_row,
 };
 use super::super::layout::{Line, SIDE, each_line};
 use super::super::microkernel::Operands;
@@ -64,6 +64,7 @@ impl<V: Halves> Operands<V> for Pairs {
     type Left = ScaledLevels;
     type Right = Slab;
     const DRAINS: bool = true;
+    const IS_UNROLLED: bool = V::WORDS == 8;
 
     #[inline(always)]
     unsafe fn dot(sum: V, left: V, right: V) -> V {
@@ -105,11 +106,15 @@ impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
         pieces: &mut Scratch,
     ) -> Scale {
         transform_row(path, values, pieces);
+        // In one loop, each piece's long chain of dependent instructions would leave the CPU idle.
         for (index, piece) in pieces.iter().enumerate() {
-            let step = INPUTS.step(path, piece);
-            let (levels, sums) = piece.levels(path, step);
-            let starts = sums.map(|sum| (sum * -f32::from(WEIGHT_OFFSET)) as i32 as i16);
-            left[index * rows + row] = ScaledLevels { levels, starts, step };
+            left[index * rows + row].step = INPUTS.step(path, piece);
+        }
+        for (index, piece) in pieces.iter().enumerate() {
+            let packed = &mut left[index * rows + row];
+            let (levels, sums) = piece.levels(path, packed.step);
+            let start = |sum: f32| sum.mul_add(-f32::from(WEIGHT_OFFSET), ROUND).to_bits() as i16;
+            (packed.levels, packed.starts) = (levels, sums.map(start));
         }
         Scale::default()
     }

@@ -1,5 +1,6 @@
 //! The inner kernels of x86-64.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -204,11 +205,7 @@ impl Halves for __m256 {
     #[inline(always)]
     unsafe fn dot_halves(self, a: Self, b: Self) -> Self {
         // SAFETY: the caller has AVX2.
-        unsafe {
-            let words = _mm256_castps_si256;
-            let products = _mm256_maddubs_epi16(words(b), words(a));
-            _mm256_castsi256_ps(_mm256_add_epi16(words(self), products))
-        }
+        unsafe { add_products_of_bytes(self, a, b) }
     }
 
     #[inline(always)]
@@ -218,4 +215,23 @@ impl Halves for __m256 {
             _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_castps_si256(self), _mm256_set1_epi16(1)))
         }
     }
+}
+
+/// In `asm!`, or the compiler would regroup an unrolled piece's additions, and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_products_of_bytes(mut sum: __m256, signed: __m256, unsigned: __m256) -> __m256 {
+    // SAFETY: it only computes, and this function has its feature.
+    unsafe {
+        asm!(
+            "vpmaddubsw {products}, {unsigned}, {signed}",
+            "vpaddw {sum}, {sum}, {products}",
+            products = out(ymm_reg) _,
+            sum = inout(ymm_reg) sum,
+            signed = in(ymm_reg) signed,
+            unsigned = in(ymm_reg) unsigned,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }
