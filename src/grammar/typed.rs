@@ -48,8 +48,7 @@ impl Typed {
     }
 
     pub fn kind_at(&self, path: &[Step]) -> Option<Kind> {
-        let key = |step: &Step| if let Step::Key(key) = step { Some(key.clone()) } else { None };
-        self.0.get(&path.iter().rev().find_map(key)).copied()
+        self.0.get(&path.iter().rev().find_map(Step::key).map(str::to_owned)).copied()
     }
 }
 

@@ -10,6 +10,12 @@ pub enum Step {
     Index(usize),
 }
 
+impl Step {
+    pub fn key(&self) -> Option<&str> {
+        if let Self::Key(key) = self { Some(key) } else { None }
+    }
+}
+
 /// A string, a number, a boolean or null.
 pub struct Scalar<'a> {
     pub path: &'a [Step],

@@ -99,7 +99,7 @@ fn entries(json: &str) -> Vec<Entry> {
 
 impl Entry {
     fn field(&self) -> Option<&str> {
-        if let Some(Step::Key(name)) = self.path.first() { Some(name) } else { None }
+        self.path.first()?.key()
     }
 
     /// The order of a list of plain values does not matter.
@@ -108,7 +108,7 @@ impl Entry {
             ([list @ .., Step::Index(_)], [others @ .., Step::Index(_)]) => list == others,
             (path, others) => path == others,
         };
-        let mut rivals = others.iter().filter(is_in_place).peekable();
+        let mut rivals = others.iter().filter(is_in_place);
         match self.value.is_null() {
             true => rivals.all(|other| other.value.is_null()),
             false => rivals.any(|other| are_alike(&spelling(&self.value), &spelling(&other.value))),

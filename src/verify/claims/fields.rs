@@ -124,8 +124,7 @@ fn is_in_capitals(text: &str) -> bool {
 
 /// The last two keys as words, as in "seller tax id" for `/seller/taxId`.
 fn label(path: &[Step]) -> String {
-    let key = |step: &'_ Step| if let Step::Key(key) = step { Some(key.clone()) } else { None };
-    let keys = Vec::from_iter(path.iter().filter_map(key));
+    let keys = Vec::from_iter(path.iter().filter_map(Step::key));
     let keys = keys[keys.len().saturating_sub(2)..].join(" ");
     let spaced = WORD_START.replace_all(&keys, "$1 $2").to_lowercase();
     Vec::from_iter(spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()))
