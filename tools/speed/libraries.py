@@ -50,8 +50,8 @@ def pytorch(warm_up: Path, has_bf16: bool, threads: int) -> Side:
         return {Work.FIRST_TOKEN: seconds(lambda: answer([next(photos)], True, 1))}
 
     def batch(photos: Photos) -> Figures:
-        own = list(itertools.islice(photos, CLIENTS))
-        return {Work.TOTAL: CLIENTS * TOKENS / seconds(lambda: answer(own, False, TOKENS))}
+        chosen = list(itertools.islice(photos, CLIENTS))
+        return {Work.TOTAL: CLIENTS * TOKENS / seconds(lambda: answer(chosen, False, TOKENS))}
 
     answer([warm_up], False, 2)
     trials = {Work.FIRST_TOKEN: first_token, Work.TOTAL: batch}
@@ -90,8 +90,8 @@ def openvino(samples: list[Path], threads: int) -> list[Side]:
         encode = ov.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads})
 
         def tile(photos: Photos) -> Figures:
-            own = pixels(next(photos))
-            return {Work.TILE: seconds(lambda: encode(own))}
+            values = pixels(next(photos))
+            return {Work.TILE: seconds(lambda: encode(values))}
 
         tile(iter(samples))
         return Side("OpenVINO", dtype, {Work.TILE: tile})

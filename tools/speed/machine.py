@@ -24,11 +24,12 @@ class Limits:
 
     def best(self, work: Work, is_int8: bool) -> float | None:
         operations = self.byte_operations if is_int8 else self.float_operations
-        step_bytes = STEP_WEIGHTS * (1 if is_int8 else 2) + STEP_CACHE_BYTES
+        weights = STEP_WEIGHTS * (1 if is_int8 else 2)
         return {
             Work.FIRST_TOKEN: PROMPT_OPERATIONS / operations,
             Work.TILE: TILE_OPERATIONS / operations,
-            Work.DECODE: self.bytes_read / step_bytes,
+            Work.DECODE: self.bytes_read / (weights + STEP_CACHE_BYTES),
+            Work.SHORT_DECODE: self.bytes_read / weights,
         }.get(work)
 
     def __str__(self) -> str:

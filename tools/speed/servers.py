@@ -9,15 +9,16 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from work import CLIENTS, MODEL, QUESTION, TOKENS, Figures, Photos, Side, Work
+from work import CLIENTS, MODEL, QUESTION, SHORT_PROMPTS, TOKENS, Figures, Photos, Side, Work
 
 OURS = "pti-server"
 LLAMA = "llama.cpp"
+NO_DRAFTS = "no drafts"
 START_SECONDS = 600
 Part = dict[str, Any]
 
@@ -62,6 +63,16 @@ class Server:
         times = self.describe(next(photos), "high", TOKENS)
         return {Work.FIRST_TOKEN: times[0], Work.DECODE: (TOKENS - 1) / (times[-1] - times[0])}
 
+    def short_streams(self, photos: Photos) -> Figures:
+        chosen = itertools.islice(photos, SHORT_PROMPTS)
+        runs = [self.describe(photo, "low", TOKENS) for photo in chosen]
+        seconds = sum(times[-1] - times[0] for times in runs)
+        return {Work.SHORT_DECODE: SHORT_PROMPTS * (TOKENS - 1) / seconds}
+
+    def describe_all(self, photos: Iterable[Path]) -> None:
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            list(clients.map(lambda photo: self.describe(photo, "low", TOKENS), photos))
+
     def tile(self, photos: Photos) -> Figures:
         photo = picture(next(photos), "low")
         # Another opening misses the prefix cache, so the second request skips only the tower.
@@ -70,9 +81,7 @@ class Server:
 
     def many_streams(self, photos: Photos) -> Figures:
         start = time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            own = itertools.islice(photos, CLIENTS)
-            list(clients.map(lambda photo: self.describe(photo, "low", TOKENS), own))
+        self.describe_all(itertools.islice(photos, CLIENTS))
         return {Work.TOTAL: CLIENTS * TOKENS / (time.perf_counter() - start)}
 
     def pause(self, photos: Photos) -> Figures:
@@ -113,19 +122,24 @@ def serving(command: list[str]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def ours(binary: Path, dtype: str, kernels: str, threads: int) -> Iterator[Side]:
-    flags = f"--model {MODEL} --device cpu --dtype {dtype} --kernels {kernels} --threads {threads}"
-    with serving([str(binary), "serve", *flags.split()]) as url:
+def ours(command: list[str], dtype: str, earlier: list[Path] | None) -> Iterator[Side]:
+    """It first describes the `earlier` photos, to draft from. With None, it makes no drafts."""
+    speculate = "off" if earlier is None else "on"
+    flags = f"--model {MODEL} --device cpu --dtype {dtype} --speculate {speculate}"
+    with serving([*command, *flags.split()]) as url:
         # 49279 is the token that ends an answer. Ruled out, it leaves no silent tokens to time.
         server = Server(url, {"ignore_eos": True, "logit_bias": {"49279": -100}})
+        list(server.stream([text(QUESTION)], 8))
+        server.describe_all(earlier or [])
         trials = {
             Work.FIRST_TOKEN: server.one_stream,
-            Work.TILE: server.tile,
+            Work.SHORT_DECODE: server.short_streams,
             Work.TOTAL: server.many_streams,
-            Work.PAUSE: server.pause,
         }
-        list(server.stream([text(QUESTION)], 8))
-        yield Side(OURS, dtype, dict(trials))
+        if earlier is None:
+            yield Side(OURS, f"{dtype}, {NO_DRAFTS}", dict(trials))
+        else:
+            yield Side(OURS, dtype, {**trials, Work.TILE: server.tile, Work.PAUSE: server.pause})
 
 
 @contextlib.contextmanager
@@ -139,4 +153,8 @@ def llama(binary: Path, files: Path, dtype: str, threads: int) -> Iterator[Side]
     with serving([str(binary), *model, "--threads", str(threads), "--ctx-size", "4096"]) as url:
         server = Server(url, {"ignore_eos": True})
         list(server.stream([text(QUESTION)], 8))
-        yield Side(LLAMA, dtype, {Work.FIRST_TOKEN: server.one_stream})
+        # It has no `detail`: its mmproj file says how many tiles a photo makes.
+        if dtype == "q4_0":
+            yield Side(LLAMA, dtype, {Work.SHORT_DECODE: server.short_streams})
+        else:
+            yield Side(LLAMA, dtype, {Work.FIRST_TOKEN: server.one_stream})

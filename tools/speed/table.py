@@ -3,13 +3,11 @@
 from statistics import median
 
 from machine import Limits
-from servers import LLAMA, OURS
+from servers import OURS
 from work import Side, Work
 
 # For each work and side's name, a figure from each round.
 Results = dict[tuple[Work, str], list[float]]
-
-EQUAL_WIDTH = {"bf16": f"{LLAMA}, f16", "int8": f"{LLAMA}, q8_0"}
 
 
 def spread(figures: list[float]) -> str:
@@ -21,15 +19,14 @@ def times_better(work: Work, figure: float, other: float) -> float:
 
 
 def comparison(work: Work, side: Side, results: Results) -> str:
-    """With the best peer, or in decoding with the one that reads weights of the same width."""
-    own = median(results[work, side.name])
+    """With the best peer."""
+    ours = median(results[work, side.name])
     if work == Work.PAUSE:
-        return f"{own / median(results[Work.TILE, side.name]):.2f} of a tile's time"
+        return f"{ours / median(results[Work.TILE, side.name]):.2f} of a tile's time"
     ratios = {
-        name: times_better(work, own, median(figures))
+        name: times_better(work, ours, median(figures))
         for (other_work, name), figures in results.items()
         if other_work == work and not name.startswith(OURS)
-        if work != Work.DECODE or name == EQUAL_WIDTH[side.dtype]
     }
     if not ratios:
         return ""
@@ -38,7 +35,7 @@ def comparison(work: Work, side: Side, results: Results) -> str:
 
 
 def share_of_limit(work: Work, side: Side, results: Results, limits: Limits) -> str:
-    best = limits.best(work, side.dtype == "int8")
+    best = limits.best(work, side.dtype.startswith("int8"))
     if best is None:
         return ""
     return f"{times_better(work, median(results[work, side.name]), best):.0%}"
