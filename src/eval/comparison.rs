@@ -15,8 +15,35 @@ pub struct Comparison {
     /// The baseline first.
     pub rows: Vec<Row>,
     pub verdicts: Vec<Verdict>,
+    /// For CHAIR, what the verdicts rest on.
+    pub gaps: Vec<Gap>,
     /// For CHAIR, the baseline's recall and CHAIR_S as its captions are cut shorter.
     pub curve: Vec<[f64; 2]>,
+}
+
+/// An arm and a control, of which the one that recalls more is cut to the other's recall.
+#[derive(Serialize)]
+pub struct Gap {
+    pub arm: Side,
+    pub control: Side,
+    /// The arm's CHAIR_S less the control's.
+    pub change: Estimate,
+}
+
+#[derive(Serialize)]
+pub struct Side {
+    pub name: String,
+    pub chair_s: f64,
+    pub recall: f64,
+    pub length: f64,
+}
+
+impl Side {
+    fn new(name: &str, cut: &Row) -> Self {
+        let [chair_s, recall, length] =
+            [Chair::SENTENCES, Chair::RECALL, Chair::LENGTH].map(|score| cut.estimate(score).value);
+        Self { name: name.into(), chair_s, recall, length }
+    }
 }
 
 pub struct Row {
@@ -117,6 +144,7 @@ impl Comparison {
             names: Vec::new(),
             rows: vec![row(&arms[0])],
             verdicts: Vec::new(),
+            gaps: Vec::new(),
             curve: Vec::new(),
         };
         let baseline = benchmark.as_chair().map(|chair| (chair, captions(chair, &arms[0])));
@@ -147,17 +175,28 @@ impl Comparison {
                 let cut_other = recalls()
                     .map(|(draw, (ours, _))| chair.cut_to_recall(other_captions, draw, ours));
                 let control = Row::new(Self::cut_twin(&arm.arm), true, cut_other);
-                (Row::new(String::new(), false, cut_own).minus(&control, Chair::SENTENCES), control)
+                let cut = Row::new(String::new(), false, cut_own);
+                let gap = Gap {
+                    arm: Side::new(&arm.arm, &cut),
+                    control: Side::new(&other.name, &control),
+                    change: cut.minus(&control, Chair::SENTENCES),
+                };
+                (gap, control)
             };
             let (gap, control) = at_equal_recall(&all.rows[0], baseline);
+            let change = gap.change;
+            all.gaps.push(gap);
             let random = random.map(|random| {
                 let row = row(random);
-                (at_equal_recall(&row, &captions(chair, random)).0, row)
+                let (gap, _) = at_equal_recall(&row, &captions(chair, random));
+                let change = gap.change;
+                all.gaps.push(gap);
+                (change, row)
             });
             all.verdicts.push(Verdict::by_controls(
                 &of_arm,
                 &all.rows[0],
-                gap,
+                change,
                 random.as_ref(),
                 photos,
             ));

@@ -65,6 +65,7 @@ fn an_arm_gets_pytorchs_answer_and_two_controls() {
     assert_has(&desk.read("chair/report.html"), "text_value 3.0, layers [1,1].");
     let report: Value = desk.read("chair/report.json").parse().unwrap();
     assert_eq!(report["arms"][1]["steering"]["directions"], "first");
+    assert_eq!(report["gaps"][1]["control"]["name"], "a/random");
     let all = answers(&desk, "chair");
     let of = |arm: &str| {
         Vec::from_iter(all.iter().filter(|([name, _], _)| name == arm).map(|(_, text)| text))
@@ -212,6 +213,7 @@ fn marks_are_scored_and_calibrated_against_the_labels() {
     assert_eq!((&marks["all"]["real"], &marks["all"]["auroc"]), (&json!(80), &json!(0.875)));
     assert_eq!(marks["bands"][0]["share_real"], 0.25);
     assert_has(&desk.read("run/report.html"), "AUROC is 0.875");
+    assert_has(&desk.read("run/report.html"), "The check doubted: ");
 
     let tune = chair.replace("chair", "tune") + " --calibrate --save fit.json --out run";
     assert_has(&desk.run(&format!("{tune} --samples 9"), 1), "Use more photos");

@@ -99,6 +99,11 @@ impl Benchmark for Pope {
         all
     }
 
+    fn marks(&self, item: &Item, answer: &str) -> Vec<(std::ops::Range<usize>, bool)> {
+        let (_, Label(truth)) = self.truths[item.truth];
+        vec![(answer.len() - answer.trim_start().len()..answer.len(), says_yes(answer) != truth)]
+    }
+
     fn truth(&self, item: &Item) -> String {
         self.truths[item.truth].1.text()
     }

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::benchmarks::Benchmark;
-use super::comparison::Row;
+use super::comparison::{Gap, Row, Side};
 use super::{Answers, Comparison, FieldMarks, Item, Marks};
 use crate::storage::files;
 
@@ -56,7 +56,7 @@ impl<'a> Report<'a> {
     }
 
     pub fn json(&self) -> Value {
-        let Comparison { photos, names, rows, verdicts, .. } = &self.comparison;
+        let Comparison { photos, names, rows, verdicts, gaps, .. } = &self.comparison;
         let row = |row: &Row| {
             let score = |name: &String| {
                 let mut score = json!(row.estimate(name));
@@ -74,6 +74,7 @@ impl<'a> Report<'a> {
         json!({
             "benchmark": self.benchmark.name(),
             "verdicts": verdicts,
+            "gaps": gaps,
             "marks": self.marks,
             "field_marks": self.field_marks,
             "photos": photos,
@@ -202,6 +203,17 @@ impl fmt::Display for Report<'_> {
             (1..line.len())
                 .try_for_each(|column| write!(f, "  {:>1$}", line[column], width(column)))?;
             writeln!(f)?;
+        }
+        for Gap { arm, control, change } in &self.comparison.gaps {
+            let side = |Side { name, chair_s, recall, length }: &Side| {
+                let name = name.replace(char::is_control, " ");
+                format!(
+                    "{name} has CHAIR_S {chair_s:.1}, recall {recall:.1} and length {length:.0}"
+                )
+            };
+            if !arm.recall.is_nan() {
+                writeln!(f, "At equal recall, {}, and {}: {change}.", side(arm), side(control))?;
+            }
         }
         self.legend().try_for_each(|line| writeln!(f, "{line}"))
     }

@@ -8,6 +8,12 @@ use crate::eval::{Comparison, FieldMarks};
 const ACROSS: [f64; 2] = [50.0, 620.0];
 const UP: [f64; 2] = [330.0, 15.0];
 
+/// The room that a point's label is given, and how far it stands from the point.
+const LABEL_LETTERS: usize = 22;
+const LETTER_WIDTH: f64 = 7.0;
+const LABEL_HEIGHT: f64 = 14.0;
+const LABEL_OFFSET: f64 = 9.0;
+
 /// Hallucination against recall.
 pub fn plot(comparison: &Comparison, [x_name, y_name]: [&str; 2]) -> Option<Value> {
     // Cut controls get no point of their own, since they lie on the baseline's curve.
@@ -21,8 +27,10 @@ pub fn plot(comparison: &Comparison, [x_name, y_name]: [&str; 2]) -> Option<Valu
     let x_top = top(points.iter().map(|(_, x, _)| x.high).reduce(f64::max))?;
     let y_top = top(points.iter().map(|(.., y)| y.high).reduce(f64::max))?;
     let (across, up) = (place(ACROSS, x_top), place(UP, y_top));
+    let mut labels = Labels::default();
     let point = points.iter().map(|(row, x, y)| {
-        json!({"name": row.name, "is_control": row.is_control, "x": ([x.low, x.value, x.high].map(across)), "y": ([y.low, y.value, y.high].map(up))})
+        let label = labels.add(&row.name, across(x.value), up(y.value));
+        json!({"name": row.name, "label": label, "is_control": row.is_control, "x": ([x.low, x.value, x.high].map(across)), "y": ([y.low, y.value, y.high].map(up))})
     });
     Some(json!({
         "x_name": x_name,
@@ -32,6 +40,39 @@ pub fn plot(comparison: &Comparison, [x_name, y_name]: [&str; 2]) -> Option<Valu
         "curve": String::from_iter(comparison.curve.iter().map(|&[x, y]| format!("{},{} ", across(x), up(y)))),
         "points": Value::from_iter(point),
     }))
+}
+
+/// The left end, right end and baseline of each label that has been placed.
+#[derive(Default)]
+struct Labels(Vec<[f64; 3]>);
+
+impl Labels {
+    /// Beside the point, or as near as is free, so that arms with equal scores all show.
+    fn add(&mut self, name: &str, x: f64, y: f64) -> Value {
+        let letters = Vec::from_iter(name.chars());
+        // Names of files differ at their ends.
+        let text = match letters.len().checked_sub(LABEL_LETTERS) {
+            Some(extra @ 1..) => String::from_iter(['…'].iter().chain(&letters[extra + 1..])),
+            _ => name.into(),
+        };
+        let width = text.chars().count() as f64 * LETTER_WIDTH;
+        let fits_right = x + LABEL_OFFSET + width <= ACROSS[1];
+        let left = if fits_right { x + LABEL_OFFSET } else { x - LABEL_OFFSET - width };
+        let is_free = |&line: &f64| {
+            let overlaps = |&[start, end, other]: &[f64; 3]| {
+                start < left + width && left < end && (other - line).abs() < LABEL_HEIGHT
+            };
+            (UP[1]..=UP[0]).contains(&line) && !self.0.iter().any(overlaps)
+        };
+        let nearest = y - LABEL_OFFSET / 2.0;
+        let steps = (0..24).flat_map(|step| [-step, step + 1]);
+        let line = steps
+            .map(|step| nearest + f64::from(step) * LABEL_HEIGHT)
+            .find(is_free)
+            .unwrap_or(nearest);
+        self.0.push([left, left + width, line]);
+        json!({"text": text, "x": if fits_right { left } else { left + width }, "y": line, "anchor": if fits_right { "start" } else { "end" }})
+    }
 }
 
 /// The share of values that is right, against the share that a threshold keeps.
