@@ -66,9 +66,14 @@ def page(blank, origin):
     give_key(blank, "secret")
     expect(blank.locator("#model")).to_have_text("tiny")
     blank.get_by_label("Question").fill(QUESTION)
+    blank.get_by_label("Detail").select_option("low")
     limit_tokens(blank, len(CASES["low"]["tokens"]))
     blank.get_by_label("Directions or preset").select_option("case")
     return blank
+
+
+def slider_of(page, name):
+    return page.get_by_role("slider", name=name)
 
 
 def give_key(page, key):
@@ -129,7 +134,7 @@ def reply_with(page, choice_for, ending="data: [DONE]\n\n"):
             const send = fetch;
             window.fetch = (url, options) => {
                 const {pti, verify} = JSON.parse(options.body ?? "{}");
-                options.headers.set("X-Asked", JSON.stringify({pti, verify}));
+                options.headers.set("X-Asked", JSON.stringify({pti: pti ?? true, verify}));
                 return send(url, options);
             };
         }"""
@@ -151,12 +156,12 @@ def test_both_answers_and_a_slider_by_keyboard(page, case):
     expect(page.locator("#treated .applied")).to_contain_text("Steered by first: ")
     assert page.locator("#treated mark").count() > 0
 
-    slider = page.get_by_label("Image value")
+    slider = slider_of(page, "Image value")
     slider.press("Home")
     expect(page.locator("#treated .applied")).to_contain_text(f"image value {slider.input_value()}")
     assert answer(page, "treated") != case.text.strip()
     page.get_by_label("Directions or preset").select_option("second")
-    page.get_by_label("Image value").press("End")
+    slider_of(page, "Image value").press("End")
     expect(page.locator("#treated .applied")).to_contain_text("Steered by second: ")
     page.get_by_label("Directions or preset").select_option("unshifted")
     expect(page.locator("#treated .applied")).to_have_text("Preset unshifted. Not steered.")
@@ -166,7 +171,7 @@ def test_both_answers_and_a_slider_by_keyboard(page, case):
 def test_a_slider_follows_the_mouse_from_zero_and_across_it(page):
     page.get_by_label("Directions or preset").select_option("unshifted")
     expect(page.locator("#advice")).to_have_text("At zero, nothing is steered.")
-    slider = page.get_by_label("Image value")
+    slider = slider_of(page, "Image value")
     slider.scroll_into_view_if_needed()
     box = slider.bounding_box()
 
@@ -181,6 +186,73 @@ def test_a_slider_follows_the_mouse_from_zero_and_across_it(page):
     page.mouse.up()
 
 
+def test_a_strength_can_be_typed_and_reset(page, case):
+    pick(page)
+    press(page, "Ask")
+    page.get_by_role("spinbutton", name="Image value").fill("0.37")
+    expect(page.locator("#treated .applied")).to_contain_text("image value 0.37")
+    press(page, "Reset")
+    expect(page.locator("#treated .applied")).not_to_contain_text("0.37")
+    assert answer(page, "treated") == case.text.strip()
+
+
+def test_it_opens_with_a_request_that_has_no_settings(blank, origin):
+    blank.goto(origin)
+    give_key(blank, "secret")
+    expect(blank.locator("#model")).to_have_text("tiny")
+    pick(blank)
+    press(blank, "curl")
+    expect(blank.locator("#copied")).to_contain_text("PTI_API_KEY")
+    code = blank.locator("#snippet").text_content()
+    assert '"model":"tiny"' in code and '"detail":"auto"' in code
+    assert not any(word in code for word in ["max_tokens", "temperature", '"pti"'])
+
+
+def test_fields_come_beside_the_picture_and_the_doubtful_first(page, tmp_path):
+    properties = {name: {"type": "boolean"} for name in ["has_dog", "has_cup", "has_bus"]}
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    pick(page, shutil.copy(PHOTO, tmp_path / "photo.png"))
+    limit_tokens(page, 99)
+    page.get_by_text("Ask for fields").click()
+    page.get_by_label("JSON schema").fill(json.dumps(schema | {"type": "object"}))
+    page.get_by_label("Check the answer").select_option("mark")
+    press(page, "Ask")
+    shown = answer(page, "treated")
+    expect(page.locator("#fields img")).to_be_visible()
+    rows = [row.split("\t") for row in page.locator("#fields tbody tr").all_inner_texts()]
+    assert {name: json.loads(value) for name, value, _ in rows} == json.loads(shown)
+    assert copied_answer(page, "Python", tmp_path).startswith(shown)
+
+
+def test_colours_premises_fields_and_the_status_are_shown(page):
+    def claim(start, end, confidence, **name):
+        verdict = {"confidence": confidence, "supported": confidence > 0.8}
+        return {"start": start, "end": end, **verdict, **name}
+
+    verification = {
+        "status": "doubted",
+        "objects": [claim(6, 9, 0.9, text="car")],
+        "details": [claim(2, 9, 0.2, text="red car")],
+        "premises": [claim(0, 0, 0.1, text="dog")],
+        "fields": [claim(0, 1, 0.9, path="/sure"), claim(10, 12, 0.3, path="/unsure")],
+    }
+    reply_with(page, lambda _: {"delta": {"content": "A red car 12"}, "verification": verification})
+    pick(page)
+    press(page, "Ask")
+    expect(page.locator("#treated u")).to_have_text(["red car", "12"])
+    claims = ["car 90%", "red car 20%", "in the question: dog 10%"]
+    expect(page.locator("#treated li")).to_have_text(claims)
+    expect(page.locator("#treated .status")).to_contain_text("Doubted")
+    expect(page.locator("#fields td")).to_have_text(["unsure", "12", "30%", "sure", "A", "90%"])
+
+
+def test_a_pdf_is_sent_and_a_damaged_one_is_named(page):
+    hand_over(page, "drop", "bill.pdf", "application/pdf", b"%PDF-1.7\n")
+    expect(page.locator("#hint")).to_have_text("bill.pdf")
+    press(page, "Ask")
+    expect(page.locator("#plain .error")).to_contain_text("bill.pdf: the PDF is damaged")
+
+
 def test_the_answers_and_the_code_are_of_one_request_or_say_that_they_are_not(page):
     pick(page)
     press(page, "Ask")
@@ -188,7 +260,7 @@ def test_the_answers_and_the_code_are_of_one_request_or_say_that_they_are_not(pa
     page.get_by_label("Question").fill("Another question")
     for side in ["plain", "treated"]:
         expect(page.locator(f"#{side} .stale")).to_be_visible()
-    page.get_by_label("Image value").press("ArrowLeft")
+    slider_of(page, "Image value").press("ArrowLeft")
     assert answer(page, "plain") != before
     assert answer(page, "treated") == copied_answer(page, "curl", PHOTO.parent)
 
@@ -218,7 +290,7 @@ def test_a_photo_may_be_picked_again_and_other_files_are_refused_at_once(page):
 def test_the_copied_code_quotes_what_the_user_wrote(page, tmp_path):
     pick(page, shutil.copy(PHOTO, tmp_path / 'it\'s $a "photo".png'))
     page.get_by_label("Question").fill('it\'s "url":"" $(false) `false` \\n\n%s é')
-    page.get_by_label("Check objects").select_option("mark")
+    page.get_by_label("Check the answer").select_option("mark")
     press(page, "Ask")
     shown = answer(page, "treated")
     assert copied_answer(page, "curl", tmp_path) == shown
@@ -227,18 +299,20 @@ def test_the_copied_code_quotes_what_the_user_wrote(page, tmp_path):
     assert "objects" in verification
 
 
-def test_what_was_asked_and_set_too_early_is_kept(blank, origin):
+def test_what_was_asked_too_early_is_kept(blank, origin):
     blank.goto(origin)
     expect(blank.get_by_label("API key")).to_be_focused()
     give_key(blank, "wröng")
     expect(blank.locator("#notice")).to_have_text("The API key is wrong.")
     pick(blank)
-    blank.get_by_label("Text key").press("Home")
+    limit_tokens(blank, 5)
+    expect(slider_of(blank, "Text key")).to_be_disabled()
+    expect(blank.get_by_role("spinbutton", name="Text key")).to_have_value("")
     press(blank, "Ask")
     expect(blank.locator("#plain .timing")).to_have_text("Waiting for the server…")
     give_key(blank, "secret")
     answer(blank, "treated")
-    expect(blank.locator("#treated .applied")).to_contain_text("text key -1")
+    expect(blank.locator("#treated .applied")).to_contain_text("Steered by first")
     expect(blank.get_by_role("alert").filter(has_text="key")).to_have_count(0)
 
 
@@ -263,7 +337,7 @@ def test_answers_that_were_cut_off_are_not_compared_and_are_asked_again(page):
     expect(page.locator("#answers .error")).to_contain_text(["broke", "broke"])
     expect(page.locator("#answers mark")).to_have_count(0)
     page.unroute("**/completions")
-    page.get_by_label("Image value").press("ArrowLeft")
+    slider_of(page, "Image value").press("ArrowLeft")
     assert answer(page, "plain") != answer(page, "treated")
     expect(page.locator("#answers .error")).to_have_text(["", ""])
 
@@ -318,11 +392,11 @@ def test_doubted_objects_are_underlined_and_each_has_its_confidence(page):
     }
     reply_with(page, lambda request: choices[request["verify"]])
     pick(page)
-    page.get_by_label("Check objects").select_option("mark")
+    page.get_by_label("Check the answer").select_option("mark")
     press(page, "Ask")
     expect(page.locator("#answers u")).to_have_text(["teddy bear"])
     expect(page.locator("#answers li")).to_have_text(["dog 97%", "teddy bear 8%"])
-    page.get_by_label("Check objects").select_option("rewrite")
+    page.get_by_label("Check the answer").select_option("rewrite")
     expect(page.locator("#answers li")).to_have_text(["dog 97%", "removed: teddy bear"])
     expect(page.locator("#answers mark")).to_have_text(["and a teddy bear", "sleeps"])
 

@@ -1,8 +1,8 @@
 // Sends the page's requests, and keeps what comes of them in the state.
 
-import { UNREACHABLE, listModels, streamChat } from "./server.js";
+import { UNCHECKED, UNREACHABLE, listModels, streamChat } from "./server.js";
 import { request } from "./snippets.js";
-import { SIDES, currentQuestion, isCurrent, isPreset, state, update } from "./state.js";
+import { SIDES, currentQuestion, isCurrent, state, update } from "./state.js";
 
 /** @typedef {import("./state.js").Answer} Answer */
 /** @typedef {import("./state.js").Side} Side */
@@ -20,15 +20,13 @@ let reconnection = 0;
 export async function connect() {
   clearTimeout(reconnection);
   try {
-    const [{ id: model }, ...others] = await listModels(state.key);
+    const [{ id: model, pti: usual }, ...others] = await listModels(state.key);
     const aliases = new Map(others.map(({ id, pti }) => [id.slice(model.length + 1), pti]));
     // The plain answer shows that one already.
     aliases.delete("off");
-    update({ model, aliases, needsKey: false, serverNotice: "" });
-    if (!aliases.has(state.form.alias)) {
-      const defaultFile = [...aliases.keys()].find((alias) => !isPreset(alias));
-      update({ form: { ...state.form, alias: defaultFile ?? "" } });
-    }
+    const usualAlias = usual?.directions ?? "";
+    const alias = aliases.has(state.form.alias) ? state.form.alias : usualAlias;
+    update({ model, aliases, usualAlias, form: { ...state.form, alias }, needsKey: false, serverNotice: "" });
     catchUp({ isRetry: true });
   } catch (error) {
     const { message, cause } = /** @type {Error} */ (error);
@@ -91,10 +89,20 @@ async function ask(side, isRetry) {
     show({ phase: "done" });
   } catch (error) {
     const { message, cause } = /** @type {Error} */ (error);
-    show({ phase: "failed", error: message });
+    show({ phase: "failed", error: namingFile(message, question.photo.name) });
     if (cause === UNAUTHORIZED) update({ needsKey: true });
     if (RESTARTING.includes(Number(cause)) && !isRetry && !controller.signal.aborted) reconnectSoon();
   }
+}
+
+/**
+ * @param {string} message
+ * @param {string} name Of the photo's file.
+ * @returns {string} With that name in place of the request's field that held the file.
+ */
+function namingFile(message, name) {
+  const field = /`messages(\[0\]\.content\[0\][^`]*`|`: image (\d+)):/;
+  return message.replace(field, (_all, _field, page) => (page > 1 ? `${name}, page ${page}:` : `${name}:`));
 }
 
 /**
@@ -112,10 +120,9 @@ function withChunk(before, { choices, usage, pti }, seconds) {
   answer.isCut ||= choice.finish_reason === "length";
   if (choice.delta.content || choice.finish_reason) answer.firstTokenSeconds ??= seconds;
   if (choice.verification) {
-    answer.verification = {
-      objects: [...(before.verification?.objects ?? []), ...choice.verification.objects],
-      removed: [...(before.verification?.removed ?? []), ...choice.verification.removed],
-    };
+    const { status, ...lists } = choice.verification;
+    const joined = Object.entries(lists).map(([name, list]) => [name, [...(Reflect.get(before.verification ?? {}, name) ?? []), ...list]]);
+    answer.verification = { ...UNCHECKED, ...before.verification, ...Object.fromEntries(joined), status };
   }
   return answer;
 }

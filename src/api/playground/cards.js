@@ -2,11 +2,19 @@
 
 import { compare } from "./diff.js";
 import { element, set } from "./dom.js";
-import { drawAnswer, drawObjects } from "./marks.js";
+import { drawAnswer, drawClaims, drawFields, withoutOverlaps } from "./marks.js";
+import { UNCHECKED } from "./server.js";
 import { SIDES, STRENGTHS, isCurrent, isPreset, state } from "./state.js";
 
 /** @typedef {import("./state.js").Answer} Answer */
 /** @typedef {import("./state.js").Side} Side */
+
+/** @type {Record<string, string>} */
+const STATUSES = {
+  doubted: "Doubted: something here may be wrong.",
+  supported: "Supported: the check doubts nothing.",
+  unchecked: "Unchecked: the check could not judge all of this.",
+};
 
 export function drawCards() {
   // Some models begin with a space.
@@ -15,7 +23,17 @@ export function drawCards() {
   const areComparable = SIDES.every((side) => state[side]?.phase === "done" && isCurrent(side));
   const runs = areComparable ? compare(texts[0], texts[1]) : texts.map((text) => [{ text, differs: false }]);
   SIDES.forEach((side, index) => drawCard(side, runs[index]));
+  set(element("echo"), { textContent: state.treated && !state.treated.error ? texts[1] || "…" : "" });
+  drawFieldTable();
   set(element("stop"), { disabled: !SIDES.some((side) => state[side]?.phase === "running") });
+}
+
+function drawFieldTable() {
+  const { content = "", verification = UNCHECKED, question } = state.treated ?? {};
+  const card = element("fields");
+  set(card, { hidden: verification.fields.length === 0 });
+  set(card.querySelector("img"), question?.photo.canBeShown ? { src: question.photo.url, hidden: false } : { hidden: true });
+  card.querySelector("tbody")?.replaceChildren(...drawFields(content, verification.fields));
 }
 
 /**
@@ -35,10 +53,13 @@ function drawCard(side, runs) {
 
   const content = answer?.content ?? "";
   const trimmed = content.length - content.trimStart().length;
-  const verification = answer?.verification ?? { objects: [], removed: [] };
-  const objects = verification.objects.map((object) => ({ ...object, start: object.start - trimmed, end: object.end - trimmed }));
-  card.querySelector(".answer")?.replaceChildren(...drawAnswer(runs, objects));
-  card.querySelector(".objects")?.replaceChildren(...drawObjects(verification));
+  const verification = answer?.verification ?? UNCHECKED;
+  const { objects, details, fields, status = "" } = verification;
+  const claims = withoutOverlaps([...objects, ...details, ...fields.map((field) => ({ ...field, text: field.path }))]);
+  const placed = claims.map((claim) => ({ ...claim, start: claim.start - trimmed, end: claim.end - trimmed }));
+  card.querySelector(".answer")?.replaceChildren(...drawAnswer(runs, placed));
+  card.querySelector(".objects")?.replaceChildren(...drawClaims(verification));
+  set(card.querySelector(".status"), { textContent: STATUSES[status] ?? "", className: `status ${status}` });
 }
 
 /**

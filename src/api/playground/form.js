@@ -1,23 +1,25 @@
 // Draws all of the page but the answers.
 
 import { element, field, set } from "./dom.js";
-import { STRENGTHS, canSteer, isPreset, state, storedStrengths, strengths } from "./state.js";
+import { STRENGTHS, canSteer, isPreset, parsedSchema, state, storedStrengths, strengths } from "./state.js";
 
 /** The server takes no strength beyond this. */
 const STRONGEST = 4;
 
 export function drawForm() {
-  const { photo, question, detail, tokens, verify, alias } = state.form;
+  const { photo, question, detail, tokens, schema, verify, alias } = state.form;
   set(element("model"), { textContent: state.model });
   set(element("notice"), { textContent: state.serverNotice });
   set(element("photo-notice"), { textContent: state.photoNotice });
   drawKeyForm();
 
-  set(element("hint"), { textContent: photo?.name ?? "Drop, paste or pick a photo", hidden: Boolean(photo?.canBeShown) });
+  set(element("hint"), { textContent: photo?.name ?? "Drop, paste or pick a photo or a PDF", hidden: Boolean(photo?.canBeShown) });
   set(element("preview"), photo?.canBeShown ? { src: photo.url, hidden: false } : { hidden: true });
   set(element("question"), { value: question });
   set(element("detail"), { value: detail });
-  if (!Object.is(field("tokens").valueAsNumber, tokens)) field("tokens").valueAsNumber = tokens;
+  setNumber(field("tokens"), tokens);
+  set(element("schema"), { value: schema });
+  field("schema").setCustomValidity(parsedSchema() === undefined ? "This must be a JSON object." : "");
   set(element("verify-as-preset"), { hidden: !isPreset(alias), disabled: !isPreset(alias) });
   set(element("verify"), { value: verify });
   drawAliases();
@@ -25,6 +27,15 @@ export function drawForm() {
 
   set(element("snippet"), { textContent: state.copied?.code ?? "", hidden: !state.copied?.code });
   set(element("copied"), { textContent: state.copied?.notice ?? "" });
+}
+
+/**
+ * Text that spells the same number stays as it is being typed.
+ * @param {HTMLInputElement} input
+ * @param {number} number
+ */
+function setNumber(input, number) {
+  if (!Object.is(input.valueAsNumber, number)) input.valueAsNumber = number;
 }
 
 function drawKeyForm() {
@@ -50,9 +61,13 @@ function drawSliders() {
   const current = strengths();
   for (const name of STRENGTHS) {
     const reach = Math.min(STRONGEST, Math.floor(Math.abs(stored[name])) + 1);
-    set(field(name), { min: `${-reach}`, max: `${reach}`, value: `${current[name]}`, disabled: cannotSteer });
-    set(field(name).nextElementSibling, { textContent: current[name].toFixed(2) });
+    const typed = field(`${name}-typed`);
+    set(field(name), { min: `${-reach}`, max: `${reach}`, value: `${current[name]}`, disabled: !canSteer() });
+    set(typed, { disabled: !canSteer() });
+    // The strengths are not known before the server has answered, and "-" is no number yet.
+    if (typed !== document.activeElement) setNumber(typed, state.model ? current[name] : NaN);
   }
+  set(element("reset"), { disabled: Object.keys(state.form.moved).length === 0 });
   let advice = "";
   if (cannotSteer) advice = "This server has no directions, so it cannot steer.";
   else if (state.model && Object.values(current).every((strength) => strength === 0)) advice = "At zero, nothing is steered.";

@@ -51,9 +51,13 @@ function chooseAlias(alias) {
   askAgain();
 }
 
-/** @param {string} name */
-function moveSlider(name) {
-  edit({ moved: { ...state.form.moved, [name]: field(name).valueAsNumber } });
+/**
+ * @param {string} name
+ * @param {HTMLInputElement} input Its slider, or the field to type it in.
+ */
+function setStrength(name, input) {
+  if (!input.validity.valid || Number.isNaN(input.valueAsNumber)) return;
+  edit({ moved: { ...state.form.moved, [name]: input.valueAsNumber } });
   dragTimer ||= setTimeout(() => {
     dragTimer = 0;
     askAgain();
@@ -62,10 +66,12 @@ function moveSlider(name) {
 
 /** @param {typeof curl} write */
 async function copy(write) {
+  if (!(/** @type {HTMLFormElement} */ (element("form")).reportValidity())) return;
   const question = currentQuestion("treated");
   if (!question) return update({ copied: { code: "", notice: state.form.photo ? state.serverNotice : NO_PHOTO } });
   const code = write(question, Boolean(state.key));
-  const where = question.photo.isOnDisk ? "Run it in the photo's folder." : "The photo is in the code.";
+  const photo = question.photo.isOnDisk ? "Run it in the photo's folder." : "The photo is in the code.";
+  const where = state.key ? `${photo} Set PTI_API_KEY to your key first.` : photo;
   try {
     await navigator.clipboard.writeText(code);
     update({ copied: { code, notice: `Copied. ${where}` } });
@@ -102,7 +108,7 @@ element("photo").onchange = () => {
 };
 document.onpaste = (event) => {
   // Text from an office program comes with a picture of itself.
-  const isTyping = event.target === element("question") && event.clipboardData?.getData("text/plain");
+  const isTyping = event.target instanceof HTMLTextAreaElement && event.clipboardData?.getData("text/plain");
   if (!isTyping) choosePhoto(event.clipboardData?.files[0], false);
 };
 document.ondragover = (event) => event.preventDefault();
@@ -125,7 +131,15 @@ element("verify").oninput = () => {
   askAgain();
 };
 element("alias").oninput = () => chooseAlias(field("alias").value);
-for (const name of STRENGTHS) field(name).oninput = () => moveSlider(name);
+element("schema").oninput = () => edit({ schema: field("schema").value });
+element("reset").onclick = () => {
+  edit({ moved: {} });
+  askAgain();
+};
+for (const name of STRENGTHS) {
+  for (const input of [field(name), field(`${name}-typed`)]) input.oninput = () => setStrength(name, input);
+  field(`${name}-typed`).onblur = draw;
+}
 
 updates.addEventListener("change", draw);
 draw();

@@ -1,4 +1,4 @@
-// Draws an answer with its differences and its checked objects.
+// Draws an answer with its differences and its checked claims.
 
 /** @typedef {import("./server.js").Checked} Checked */
 
@@ -15,11 +15,33 @@ function make(tag, properties, ...children) {
 }
 
 /**
- * @param {Checked} object
+ * @param {import("./server.js").Verdict} verdict
  * @returns {string}
  */
-function label({ text, confidence }) {
-  return `${text.toLowerCase()} ${confidence === null ? "unchecked" : `${Math.round(100 * confidence)}%`}`;
+function percent({ confidence }) {
+  return confidence === null ? "unchecked" : `${Math.round(100 * confidence)}%`;
+}
+
+/**
+ * @param {import("./server.js").Verdict & {text: string}} claim
+ * @returns {string}
+ */
+function label(claim) {
+  return `${claim.text.toLowerCase()} ${percent(claim)}`;
+}
+
+/**
+ * @param {Checked[]} claims
+ * @returns {Checked[]} In order. A colour overlaps its object, and the one that is doubted shows.
+ */
+export function withoutOverlaps(claims) {
+  const isDoubted = (/** @type {Checked} */ claim) => Number(claim.supported === false);
+  /** @type {Checked[]} */
+  const kept = [];
+  for (const claim of claims.toSorted((a, b) => isDoubted(b) - isDoubted(a))) {
+    if (kept.every(({ start, end }) => end <= claim.start || claim.end <= start)) kept.push(claim);
+  }
+  return kept.sort((a, b) => a.start - b.start);
 }
 
 /**
@@ -59,10 +81,26 @@ function underline(text, objects, offset) {
 
 /**
  * @param {import("./server.js").Verification} verification
- * @returns {HTMLElement[]} A list's items, with each object once.
+ * @returns {HTMLElement[]} A list's items, with each claim once.
  */
-export function drawObjects({ objects, removed }) {
-  const entries = new Map(objects.map((object) => [label(object), object.supported]));
+export function drawClaims({ objects, details, premises, removed }) {
+  const entries = new Map([...objects, ...details].map((claim) => [label(claim), claim.supported]));
+  for (const premise of premises) entries.set(`in the question: ${label(premise)}`, premise.supported);
   for (const name of removed) entries.set(`removed: ${name}`, false);
   return [...entries].map(([text, supported]) => make("li", { className: supported === false ? "doubted" : "" }, text));
+}
+
+/**
+ * @param {string} content
+ * @param {import("./server.js").Verification["fields"]} fields
+ * @returns {HTMLElement[]} A table's rows, the most doubtful first.
+ */
+export function drawFields(content, fields) {
+  const points = [...content];
+  return fields
+    .toSorted((a, b) => (a.confidence ?? 0) - (b.confidence ?? 0))
+    .map((field) => {
+      const cells = [field.path.slice(1), points.slice(field.start, field.end).join(""), percent(field)];
+      return make("tr", { className: field.supported === false ? "doubted" : "" }, ...cells.map((text) => make("td", {}, text)));
+    });
 }

@@ -1,7 +1,8 @@
 // Reads the file that the user has chosen.
 
-/** The kinds that the server reads. A file whose name has no ending has no type. */
-const TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif", "image/bmp", "image/tiff", ""];
+/** The kinds that the server reads. A file whose name has no ending has no type, and on Windows nor has HEIC. */
+const SHOWN_TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif", "image/bmp"];
+const TYPES = [...SHOWN_TYPES, "image/tiff", "image/heic", "image/heif", "application/pdf", ""];
 
 /**
  * @param {File} file
@@ -11,7 +12,7 @@ const TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif", "image/bmp"
 export async function readPhoto(file, isOnDisk) {
   if (!TYPES.includes(file.type)) {
     const isOfOtherKind = file.type.startsWith("image/");
-    const advice = isOfOtherKind ? " that the server reads. Use JPEG, PNG, WebP, GIF, BMP or TIFF" : "";
+    const advice = isOfOtherKind ? " that the server reads. Use JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or PDF" : "";
     throw new Error(`${file.name} is not a picture${advice}.`);
   }
   const url = await dataUrl(file);
@@ -20,7 +21,7 @@ export async function readPhoto(file, isOnDisk) {
     picture.onload = () => resolve(true);
     picture.onerror = () => resolve(false);
   });
-  if (!canBeShown && file.type !== "image/tiff") throw new Error(`${file.name} is not a picture, or is damaged.`);
+  if (!canBeShown && SHOWN_TYPES.includes(file.type)) throw new Error(`${file.name} is not a picture, or is damaged.`);
   return { name: file.name, type: file.type || "image/jpeg", url, isOnDisk, canBeShown };
 }
 

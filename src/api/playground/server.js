@@ -3,12 +3,25 @@
 /** @typedef {{directions: string} & Record<string, number | number[] | string>} Steering */
 /** @typedef {{id: string, pti: Steering | null}} Model */
 /** @typedef {{prompt_tokens: number, completion_tokens: number, prompt_tokens_details: {cached_tokens: number}}} Usage */
-/** @typedef {{text: string, start: number, end: number, confidence: number | null, supported: boolean | null}} Checked */
-/** @typedef {{objects: Checked[], removed: string[]}} Verification */
+/** @typedef {{confidence: number | null, supported: boolean | null}} Verdict */
+/** @typedef {Verdict & {start: number, end: number}} Placed */
+/** @typedef {Placed & {text: string}} Checked */
+/**
+ * @typedef {object} Verification
+ * @property {string} [status] It comes last.
+ * @property {Checked[]} objects
+ * @property {string[]} removed
+ * @property {Checked[]} details
+ * @property {(Placed & {path: string})[]} fields
+ * @property {(Verdict & {text: string})[]} premises
+ */
 /** @typedef {{delta: {content?: string}, finish_reason: string | null, verification?: Verification}} Choice */
 /** @typedef {{choices?: Choice[], usage?: Usage, pti?: Steering | null, error?: {message: string}}} Chunk */
 
 export const BASE = new URL("v1", document.baseURI).href;
+
+/** @type {Verification} */
+export const UNCHECKED = { objects: [], removed: [], details: [], fields: [], premises: [] };
 
 /** Stands in for the status of a request that got no response. */
 export const UNREACHABLE = 0;

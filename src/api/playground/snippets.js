@@ -9,12 +9,12 @@ import { BASE } from "./server.js";
  * @param {string} url Of the photo.
  * @returns {object}
  */
-export function request({ model, text, detail, tokens, extra }, url) {
+export function request({ model, text, detail, options, extra }, url) {
   const content = [
     { type: "image_url", image_url: { url, detail } },
     { type: "text", text },
   ];
-  return { model, messages: [{ role: "user", content }], temperature: 0, max_tokens: tokens, ...extra };
+  return { model, messages: [{ role: "user", content }], ...options, ...extra };
 }
 
 /**
@@ -44,7 +44,7 @@ function printRequest(question) {
  * @returns {string}
  */
 export function curl(question, hasKey) {
-  const key = hasKey ? ' \\\n  -H "Authorization: Bearer $PTI_API_KEY"' : "";
+  const key = hasKey ? ' \\\n  -H "Authorization: Bearer ${PTI_API_KEY:?set it to your key}"' : "";
   return `{
   ${printRequest(question).join("\n  ")}
 } | curl ${shellQuoted(`${BASE}/chat/completions`)}${key} \\
@@ -53,11 +53,21 @@ export function curl(question, hasKey) {
 }
 
 /**
+ * @param {unknown} value
+ * @returns {string} JSON, with Python's spelling of the three words that it has outside strings.
+ */
+function inPython(value) {
+  /** @type {Record<string, string>} */
+  const words = { true: "True", false: "False", null: "None" };
+  return JSON.stringify(value).replace(/"(?:[^"\\]|\\.)*"|true|false|null/g, (found) => words[found] ?? found);
+}
+
+/**
  * @param {Question} question
  * @param {boolean} hasKey
  * @returns {string}
  */
-export function python({ photo, model, text, detail, tokens, extra }, hasKey) {
+export function python({ photo, model, text, detail, options, extra }, hasKey) {
   const quoted = JSON.stringify;
   const fileAsUrl = `${quoted(`data:${photo.type};base64,`)} + base64.b64encode(Path(${quoted(photo.name)}).read_bytes()).decode()`;
   const imports = [
@@ -65,7 +75,7 @@ export function python({ photo, model, text, detail, tokens, extra }, hasKey) {
     hasKey ? "import os\n" : "",
     photo.isOnDisk ? "from pathlib import Path\n" : "",
   ];
-  const fields = Object.entries(extra).map(([name, value]) => `${quoted(name)}: ${value ? quoted(value) : "False"}`);
+  const keywords = Object.entries(options).map(([name, value]) => `    ${name}=${inPython(value)},\n`);
   const code = `${imports.join("")}
 from openai import OpenAI
 
@@ -78,9 +88,7 @@ content = [
 response = client.chat.completions.create(
     model=${quoted(model)},
     messages=[{"role": "user", "content": content}],
-    temperature=0,
-    max_tokens=${tokens},
-    extra_body={${fields.join(", ")}},
+${keywords.join("")}    extra_body=${inPython(extra)},
 )
 print(response.choices[0].message.content)
 ${extra.verify ? "print(response.choices[0].verification)\n" : ""}`;

@@ -17,7 +17,8 @@
  * @property {Photo | null} photo
  * @property {string} question
  * @property {string} detail
- * @property {number} tokens
+ * @property {number} tokens NaN for no limit.
+ * @property {string} schema JSON, or empty for free text.
  * @property {string} verify `mark`, `rewrite`, `off`, or `preset` for what the preset says.
  * @property {string} alias The name of a direction file or a preset.
  * @property {Strengths} moved The sliders that the user has moved. The others show the alias's strengths.
@@ -30,7 +31,7 @@
  * @property {string} model
  * @property {string} text
  * @property {string} detail
- * @property {number} tokens
+ * @property {{max_tokens?: number, response_format?: object}} options Fields of OpenAI's API.
  * @property {{pti?: Strengths | false, verify?: string | false}} extra The fields that OpenAI's API lacks.
  */
 
@@ -54,6 +55,7 @@
  * @typedef {object} State
  * @property {string} model Empty until the server has answered.
  * @property {Map<string, Steering | null>} aliases
+ * @property {string} usualAlias The directions that a request with no settings gets.
  * @property {string} key
  * @property {boolean} needsKey
  * @property {string} serverNotice
@@ -74,6 +76,7 @@ export const SIDES = ["plain", "treated"];
 export const state = {
   model: "",
   aliases: new Map(),
+  usualAlias: "",
   key: "",
   needsKey: false,
   serverNotice: "",
@@ -81,8 +84,9 @@ export const state = {
   form: {
     photo: null,
     question: "Describe this image in detail.",
-    detail: "low",
-    tokens: 300,
+    detail: "auto",
+    tokens: NaN,
+    schema: "",
     verify: "mark",
     alias: "",
     moved: {},
@@ -136,14 +140,31 @@ export function strengths() {
  * @returns {Question | null} What the form asks now, if it has a photo and a model.
  */
 export function currentQuestion(side) {
-  const { photo, question, detail, tokens, verify, alias } = state.form;
-  if (!photo || !state.model) return null;
-  const plain = { photo, model: state.model, text: question, detail, tokens };
+  const { photo, question, detail, tokens, verify, alias, moved } = state.form;
+  const schema = parsedSchema();
+  if (!photo || !state.model || schema === undefined) return null;
+  /** @type {Question["options"]} */
+  const options = {};
+  if (!Number.isNaN(tokens)) options.max_tokens = tokens;
+  if (schema) options.response_format = { type: "json_schema", json_schema: { name: "fields", schema } };
+  const plain = { photo, model: state.model, text: question, detail, options };
   if (side === "plain") return { ...plain, extra: { pti: false, verify: false } };
+  // What has not been changed is left to the server, so that the answer is the one that a client gets.
   /** @type {Question["extra"]} */
-  const extra = { pti: canSteer() && strengths() };
+  const extra = Object.keys(moved).length > 0 ? { pti: strengths() } : {};
   if (verify !== "preset") extra.verify = verify !== "off" && verify;
-  return { ...plain, model: alias ? `${state.model}:${alias}` : state.model, extra };
+  return { ...plain, model: alias === state.usualAlias ? state.model : `${state.model}:${alias}`, extra };
+}
+
+/** @returns {object | null | undefined} `null` if there is none, and `undefined` if it is no JSON object. */
+export function parsedSchema() {
+  if (!state.form.schema.trim()) return null;
+  try {
+    const schema = JSON.parse(state.form.schema);
+    return schema?.constructor === Object ? schema : undefined;
+  } catch {
+    return undefined;
+  }
 }
 
 /**
