@@ -5,6 +5,8 @@ metadata:
   name: pti
 spec:
   replicas: 2
+  # Longer than the startup probe allows. The default of 10 minutes would call a slow download a failure.
+  progressDeadlineSeconds: 2100
   # An update needs no spare GPU.
   strategy:
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }

@@ -3,13 +3,13 @@
 //! A *blob* is a file's contents, named by their hash. A *snapshot* is a folder of links to the
 //! blobs of one commit.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::variable;
+use super::path_in;
 use crate::storage::files;
 
 pub struct Cache {
@@ -20,14 +20,14 @@ pub struct Cache {
 /// The folder of Hugging Face's own files, such as the token.
 pub fn home() -> PathBuf {
     let usual = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
-    let caches = variable("XDG_CACHE_HOME").map_or_else(usual, PathBuf::from);
-    variable("HF_HOME").map_or(caches.join("huggingface"), PathBuf::from)
+    let caches = path_in("XDG_CACHE_HOME").unwrap_or_else(usual);
+    path_in("HF_HOME").unwrap_or(caches.join("huggingface"))
 }
 
 impl Cache {
     pub fn new(model: &str) -> Self {
-        let chosen = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-        let root = chosen.map_or_else(|| home().join("hub"), PathBuf::from);
+        let chosen = path_in("HF_HUB_CACHE").or_else(|| path_in("HUGGINGFACE_HUB_CACHE"));
+        let root = chosen.unwrap_or_else(|| home().join("hub"));
         let name = format!("models--{}", model.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
@@ -69,12 +69,9 @@ impl Cache {
     /// Keeps other processes from writing the blob, until the file is dropped or this process ends.
     pub fn lock(&self, etag: &str, name: &str) -> Result<File> {
         let lock = File::create(with_folder(self.locks.join(format!("{etag}.lock")))?)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                tracing::info!("waiting for another process, which is downloading {name}");
-                lock.lock()?;
-            }
-            outcome => outcome.map_err(std::io::Error::from)?,
+        if !files::try_lock(&lock) {
+            tracing::info!("waiting for another process, which is downloading {name}");
+            lock.lock()?;
         }
         Ok(lock)
     }

@@ -1,26 +1,30 @@
 //! The two requests that the hub gets: what a file is, and its bytes.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::blocking::{RequestBuilder, Response};
-use reqwest::header::{CONTENT_LENGTH, ETAG, RANGE};
+use reqwest::header::{CONTENT_LENGTH, ETAG, LOCATION, RANGE};
 use reqwest::redirect::{Attempt, Policy};
 use reqwest::{Method, StatusCode};
 use url::Url;
 
-use super::{cache, is_set, variable};
+use super::{cache, is_set, path_in, variable};
 use crate::support::retry::{BRIEFLY, Setback, with_retries};
 
 pub const REFUSED: &str = "the hub refused it. Check the name and revision. For a gated or private \
     model, accept its terms on the hub and set HF_TOKEN";
 
+const COMMIT: &str = "x-repo-commit";
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 const MOST_REDIRECTS: usize = 10;
 
 pub struct Client {
     model: Url,
     token: Option<String>,
+    /// The hub refuses an expired token even for a public model, which needs none.
+    is_token_refused: AtomicBool,
     /// For look-ups. It does not follow a redirect to a file store, whose headers say less than the
     /// hub's own.
     asker: reqwest::blocking::Client,
@@ -60,6 +64,7 @@ impl Client {
         Ok(Self {
             model,
             token: token(),
+            is_token_refused: false.into(),
             asker: client(Policy::custom(within_the_hub))?,
             fetcher: client(Policy::limited(MOST_REDIRECTS))?,
         })
@@ -67,7 +72,12 @@ impl Client {
 
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Listing> {
         let response = with_retries(BRIEFLY, || {
-            let response = send(self.request(&self.asker, Method::HEAD, revision, name))?;
+            let ask = || send(self.request(&self.asker, Method::HEAD, revision, name));
+            let mut response = ask()?;
+            if response.status() == StatusCode::UNAUTHORIZED && self.drop_token() {
+                response = ask()?;
+            }
+            let response = self.past_mirrors(response)?;
             let status = response.status();
             match status.is_redirection() || status == StatusCode::NOT_FOUND {
                 true => Ok(response),
@@ -75,7 +85,7 @@ impl Client {
             }
         })?;
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
-        let commit = header("x-repo-commit").filter(|commit| is_plain(commit));
+        let commit = header(COMMIT).filter(|commit| is_plain(commit));
         if response.status() == StatusCode::NOT_FOUND {
             return Ok(if commit.is_some() { Listing::NotInCommit } else { Listing::NotFound });
         }
@@ -95,6 +105,30 @@ impl Client {
             },
             size: header("x-linked-size").or(own_length).and_then(|text| text.parse().ok()),
         }))
+    }
+
+    /// Returns whether there was a token to drop.
+    fn drop_token(&self) -> bool {
+        let was_sent = self.token.is_some() && !self.is_token_refused.swap(true, Relaxed);
+        if was_sent {
+            tracing::warn!("the hub refused the token, which may have expired. Trying without it");
+        }
+        was_sent
+    }
+
+    /// A mirror may send us on to the hub, and then says nothing of the file. The token is for the
+    /// mirror alone.
+    fn past_mirrors(&self, mut response: Response) -> Result<Response, Setback> {
+        for _ in 0..MOST_REDIRECTS {
+            let headers = response.headers();
+            let is_sent_on = response.status().is_redirection() && !headers.contains_key(COMMIT);
+            let location = headers.get(LOCATION).filter(|_| is_sent_on);
+            let next =
+                location.and_then(|location| response.url().join(location.to_str().ok()?).ok());
+            let Some(next) = next else { break };
+            response = send(self.asker.head(next))?;
+        }
+        Ok(response)
     }
 
     /// A server may ignore `start`, and then its status is not 206.
@@ -118,7 +152,10 @@ impl Client {
         let mut url = self.model.clone();
         url.path_segments_mut().expect("it has a host").extend(["resolve", revision, name]);
         let request = client.request(method, url);
-        self.token.iter().fold(request, RequestBuilder::bearer_auth)
+        self.token
+            .iter()
+            .filter(|_| !self.is_token_refused.load(Relaxed))
+            .fold(request, RequestBuilder::bearer_auth)
     }
 }
 
@@ -126,7 +163,7 @@ fn token() -> Option<String> {
     if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
-    let file = variable("HF_TOKEN_PATH").map_or_else(|| cache::home().join("token"), Into::into);
+    let file = path_in("HF_TOKEN_PATH").unwrap_or_else(|| cache::home().join("token"));
     let token = variable("HF_TOKEN").or_else(|| std::fs::read_to_string(file).ok())?;
     Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }

@@ -84,6 +84,13 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// As in Python's library, a leading `~` is the home folder. No shell expands one in a `.env` file.
+fn path_in(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    let in_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
+    Some(in_home.map(|(rest, home)| home.join(rest)).unwrap_or(path))
+}
+
 fn is_set(flag: &str) -> bool {
     variable(flag).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }

@@ -73,6 +73,19 @@ pub fn read_lines<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<V
     })
 }
 
+/// False if another process has the lock. Some network file systems have no locks, and work goes on
+/// there without one.
+pub fn try_lock(file: &std::fs::File) -> bool {
+    match file.try_lock() {
+        Err(std::fs::TryLockError::WouldBlock) => return false,
+        Err(cause) => {
+            tracing::warn!("this file system has no locks, so run one pti at a time: {cause}")
+        }
+        Ok(()) => {}
+    }
+    true
+}
+
 /// In any letter case, since Windows tells none from another.
 pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|actual| actual.eq_ignore_ascii_case(extension))

@@ -25,7 +25,7 @@ impl Journal {
     pub fn lock(path: &Path) -> Result<Self> {
         let open = || {
             let file = File::options().read(true).append(true).create(true).open(path)?;
-            file.try_lock().context("another run is using it")?;
+            anyhow::ensure!(super::files::try_lock(&file), "another run is using it");
             anyhow::Ok(Self { file: Mutex::new(file), path: path.into() })
         };
         open().with_context(|| format!("cannot use {}", path.display()))

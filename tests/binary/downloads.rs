@@ -80,6 +80,9 @@ fn answer_as_hub(mut call: Call, store: &str) {
     let commit = format!("X-Repo-Commit: {}", "a".repeat(40));
     let has_token = call.headers.get("authorization") == Some(&format!("Bearer {TOKEN}"));
     let (status, headers, body) = match (call.path.split('/').nth(2).unwrap(), name) {
+        _ if !has_token && call.headers.contains_key("authorization") => {
+            (401, String::new(), Vec::new())
+        }
         ("gated", _) if !has_token => (403, String::new(), Vec::new()),
         ("tiny" | "gated", "model.safetensors") => {
             let file = format!("X-Linked-ETag: \"{}\"\nX-Linked-Size: {}", *HASH, WEIGHTS.len());
@@ -207,6 +210,29 @@ fn a_mistyped_or_gated_model() {
     assert_advises(Server::start(&mut hub.serve("owner/gated")), "set HF_TOKEN");
     assert_serves(hub.serve("owner/gated").env("HF_TOKEN", TOKEN));
     assert!(!hub.store.lock().unwrap().saw_a_token);
+}
+
+#[test]
+fn an_expired_token_stops_only_a_gated_model() {
+    let hub = Hub::new([]);
+    std::fs::write(hub.home.path().join("token"), "hf_expired").unwrap();
+    assert_serves(&mut hub.serve("owner/tiny"));
+    assert_advises(Server::start(&mut hub.serve("owner/gated")), "set HF_TOKEN");
+}
+
+#[test]
+fn a_mirror_may_redirect_to_the_hub_and_a_tilde_is_the_home_folder() {
+    let hub = Hub::new([]);
+    let target = hub.url.clone();
+    let mirror = stand_in(move |mut call| {
+        let location = format!("Location: {target}{}", call.path);
+        call.reply(308, &location, "");
+    });
+    let mut command = hub.serve("owner/tiny");
+    assert_serves(
+        command.env("HF_ENDPOINT", mirror).env("HOME", hub.home.path()).env("HF_HOME", "~/"),
+    );
+    assert!(hub.blob("").exists());
 }
 
 #[test]
