@@ -54,6 +54,13 @@ impl App {
         })
     }
 
+    /// From now on, requests are answered.
+    pub fn serve(&self, service: Arc<Service>) {
+        let step_tokens = self.metrics.step_tokens.clone();
+        service.watch_steps(Box::new(move |tokens| step_tokens.observe(tokens as f64)));
+        self.service.get_or_init(|| service);
+    }
+
     pub(super) fn loaded(&self) -> Result<&Arc<Service>, ApiError> {
         let loading =
             || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading");

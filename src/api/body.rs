@@ -97,10 +97,25 @@ pub fn parse(body: &[u8], limits: &Settings) -> Result<Map<String, Value>, ApiEr
     if values > limits.max_json_values {
         return Err(refuse(format!("has more than {} JSON values", limits.max_json_values)));
     }
-    serde_json::from_slice(body).map_err(|error| {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let mut fields: Map<String, Value> = serde_json::from_slice(body).map_err(|error| {
         let cause = crate::support::wording::plain(&error.to_string());
         refuse(format!("is not a JSON object: {cause}")).logged_as("the body is not a JSON object")
-    })
+    })?;
+    fields.values_mut().for_each(make_whole);
+    Ok(fields)
+}
+
+/// Some languages have only floats, and write a count as `2.0`.
+fn make_whole(field: &mut Value) {
+    const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() <= LARGEST_EXACT;
+    if let Value::Array(items) = field {
+        items.iter_mut().for_each(make_whole);
+    } else if let Some(number) = field.as_f64().filter(|number| field.is_f64() && is_whole(number))
+    {
+        *field = (number as i64).into();
+    }
 }
 
 fn check_size(size: u64, Settings { max_body_size, .. }: &Settings) -> Result<(), ApiError> {

@@ -15,7 +15,7 @@ use prometheus::{
 
 use super::App;
 use super::error::ApiError;
-use crate::engine::{DraftCounts, Load};
+use crate::engine::{DraftCounts, FinishReason, Load};
 use crate::kernels::BLOCK_TOKENS;
 use crate::verify::Verification;
 
@@ -49,6 +49,7 @@ pub struct Metrics {
     pub preemptions: IntCounter,
     pub steered: IntCounter,
     pub finished: IntCounterVec,
+    pub step_tokens: Histogram,
     pub first_token: Histogram,
     pub between_tokens: Histogram,
     whole_request: Histogram,
@@ -103,7 +104,10 @@ impl Metrics {
             registry.register(Box::new(metric.clone())).map(|()| metric)
         }
         let registry = Registry::new();
-        let named = |name, help| Opts::new(name, help).const_label("model_name", model);
+        // vLLM numbers its engines, and its dashboards choose by that.
+        let named = |name, help| {
+            Opts::new(name, help).const_label("model_name", model).const_label("engine", "0")
+        };
         let counter = |name, help| add(&registry, IntCounter::with_opts(named(name, help))?);
         let by =
             |label, name, help| add(&registry, IntCounterVec::new(named(name, help), &[label])?);
@@ -118,6 +122,11 @@ impl Metrics {
             named("vllm:cache_config_info", "The KV cache's shape, in its labels"),
             &["block_size", "num_gpu_blocks", "enable_prefix_caching"],
         )?;
+        let finished = by("finished_reason", "vllm:request_success_total", "Finished choices")?;
+        // A rate would miss the first of each reason, if its line began at one.
+        FinishReason::ALL
+            .iter()
+            .for_each(|reason| _ = finished.with_label_values(&[reason.name()]));
         Ok(Self {
             prompt_tokens: counter("vllm:prompt_tokens_total", "Tokens of prompts")?,
             generation_tokens: counter("vllm:generation_tokens_total", "Tokens of answers")?,
@@ -125,7 +134,8 @@ impl Metrics {
             cache_hits: counter("vllm:prefix_cache_hits_total", "Tokens found")?,
             preemptions: counter("vllm:num_preemptions_total", "Preemptions of finished choices")?,
             steered: counter("pti:steered_requests_total", "Requests whose cache was shifted")?,
-            finished: by("finished_reason", "vllm:request_success_total", "Finished choices")?,
+            finished,
+            step_tokens: lengths("vllm:iteration_tokens_total", "Tokens of each step")?,
             first_token: times("vllm:time_to_first_token_seconds", "From arrival to a token")?,
             between_tokens: times("vllm:inter_token_latency_seconds", "From token to token")?,
             whole_request: times("vllm:e2e_request_latency_seconds", "From arrival to the end")?,

@@ -13,6 +13,9 @@ use super::error::ApiError;
 use crate::service::{Catalog, Preferences};
 use crate::steering::{PHOTOS, Shift, TUNING_PHOTOS};
 
+/// It stands for the model's own name, before a colon too.
+const ANY_MODEL: &str = "default";
+
 pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
     let catalog = &app.loaded()?.catalog();
     let entries = names(&app, catalog).map(|name| entry(&app, catalog, name));
@@ -74,8 +77,12 @@ pub fn resolve<'a>(
     catalog: &'a Catalog,
     asked: Option<&str>,
 ) -> Result<(String, Option<&'a str>), ApiError> {
-    let asked = asked.filter(|&name| !["", "default"].contains(&name)).unwrap_or(&app.model_name);
-    names(app, catalog).find(|(name, _)| name == asked).ok_or_else(|| {
+    let asked = asked.filter(|name| !name.is_empty()).unwrap_or(ANY_MODEL);
+    let spelt_out =
+        asked.strip_prefix(ANY_MODEL).filter(|rest| rest.is_empty() || rest.starts_with(':'));
+    let spelt_out = spelt_out.map(|rest| format!("{}{rest}", app.model_name));
+    let find = |wanted: &str| names(app, catalog).find(|(name, _)| name == wanted);
+    find(asked).or_else(|| find(&spelt_out?)).ok_or_else(|| {
         let known = names(app, catalog).map(|(name, _)| name).collect::<Vec<_>>().join(", ");
         let message = format!("The model `{asked}` does not exist. This server has: {known}");
         ApiError::new(StatusCode::NOT_FOUND, message)

@@ -113,7 +113,7 @@ async fn serve(args: Arc<Args>) -> Result<()> {
         loaded = loading => loaded??,
         () = stop.asked() => return Ok(()),
     };
-    app.service.get_or_init(|| service);
+    app.serve(service);
     tokio::spawn(reload_on(hangup, args.clone(), app.clone(), served));
     tracing::info!("listening on http://{address}");
 

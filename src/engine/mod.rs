@@ -159,9 +159,13 @@ pub struct Load {
     pub drafts: DraftCounts,
 }
 
+/// Is told how many tokens each step has computed.
+pub type StepWatcher = Box<dyn Fn(usize) + Send + Sync>;
+
 /// The way in to the engine's thread, which ends when this is dropped.
 pub struct Engine {
     pub image_cache: SharedImageCache,
+    pub step_watcher: Arc<OnceLock<StepWatcher>>,
     submissions: std_mpsc::Sender<Submission>,
     limits: Limits,
     load: watch::Receiver<Load>,
@@ -184,7 +188,9 @@ impl Engine {
         let (submissions, mut queue) = std_mpsc::channel();
         let (report, ended) = oneshot::channel();
         let fault = Arc::new(OnceLock::new());
-        let engine = Self { image_cache, submissions, limits, load, fault: fault.clone() };
+        let step_watcher = worker.step_watcher.clone();
+        let engine =
+            Self { image_cache, step_watcher, submissions, limits, load, fault: fault.clone() };
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             report
                 .send(worker.run(&mut queue).inspect_err(|cause| _ = fault.set(cause.to_string())))

@@ -67,6 +67,8 @@ pub enum FinishReason {
 }
 
 impl FinishReason {
+    pub const ALL: [Self; 4] = [Self::Stop, Self::Calls, Self::Length, Self::TooComplex];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Stop => "stop",

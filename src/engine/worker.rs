@@ -1,8 +1,8 @@
 //! The engine's loop. It gives the scheduler's plans to the executor, and tokens to their answers.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use candle_core::Result;
@@ -12,7 +12,7 @@ use super::answering::{Answering, Searched, start_strands};
 use super::drafts::Drafter;
 use super::scheduler::{Piece, Plan, Scheduler};
 use super::search::{self, Picker};
-use super::{Load, Next, Output, Submission};
+use super::{Load, Next, Output, StepWatcher, Submission};
 use crate::executor::{Executor, Outcome, Step};
 use crate::model::Notes;
 use crate::prompt::{Tile, Vocabulary};
@@ -26,6 +26,7 @@ const GAIN_WORTH_WAITING_FOR: f32 = 0.1;
 
 pub struct Worker {
     pub load: watch::Sender<Load>,
+    pub step_watcher: Arc<OnceLock<StepWatcher>>,
     executor: Executor,
     scheduler: Scheduler<Answering>,
     drafter: Option<Drafter>,
@@ -45,6 +46,7 @@ impl Worker {
         Self {
             drafter: (spare_rows > 0).then(|| Drafter::new(spare_rows)),
             load: watch::Sender::default(),
+            step_watcher: Arc::default(),
             scheduler: Scheduler::new(executor.limits),
             executor,
             vocabulary,
@@ -121,21 +123,24 @@ impl Worker {
             self.scheduler.running[piece.of.group].answer.began.get_or_insert_with(Instant::now);
         }
         self.publish_load();
-        let has_drafts = self.draft(&plan);
+        let drafts = self.draft(&plan);
+        if let Some(watcher) = self.step_watcher.get().filter(|_| !plan.pieces.is_empty()) {
+            watcher(plan.tokens() + drafts);
+        }
         let ready = self.compute(&plan)?;
         self.collect()?;
         self.draw(&ready)?;
-        if !self.executor.runs_ahead() || has_drafts || self.are_drafts_promising() {
+        if !self.executor.runs_ahead() || drafts > 0 || self.are_drafts_promising() {
             self.collect()?;
         }
         self.search(ready)?;
         Ok(!plan.pieces.is_empty())
     }
 
-    /// Fills the step's spare rows with drafts. Returns whether there are any.
-    fn draft(&mut self, plan: &Plan) -> bool {
-        let Some(drafter) = &mut self.drafter else { return false };
-        let planned = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
+    /// Fills the step's spare rows with drafts. Returns how many there are.
+    fn draft(&mut self, plan: &Plan) -> usize {
+        let Some(drafter) = &mut self.drafter else { return 0 };
+        let planned = plan.tokens();
         let chance_needed = drafter.chance_needed(planned);
         let mut rows = planned;
         for piece in plan.pieces.iter().filter(|piece| piece.samples) {
@@ -146,7 +151,7 @@ impl Worker {
             drafter.counts.drafted += count as u64;
             rows += count;
         }
-        rows > planned
+        rows - planned
     }
 
     fn are_drafts_promising(&self) -> bool {

@@ -64,10 +64,19 @@ impl Grammars {
         Self { vocabulary, index: OnceLock::new() }
     }
 
-    pub fn json(&self, mut schema: Keywords, values: Values) -> Result<Matcher> {
+    pub fn json(&self, schema: Keywords, values: Values) -> Result<Matcher> {
+        self.json_matcher(schema, values, true)
+    }
+
+    fn json_matcher(
+        &self,
+        mut schema: Keywords,
+        values: Values,
+        is_strict: bool,
+    ) -> Result<Matcher> {
         let json =
             JsonText { has_free_list: has_free_list(&schema), typed: values.allow_in(&mut schema) };
-        let (grammar, obstacles) = json_grammar(schema)?;
+        let (grammar, obstacles) = json_grammar(schema, is_strict)?;
         let matcher = self.matcher(TopLevelGrammar::from_grammar(grammar), Some(Notation::Json));
         let mut matcher = matcher.map_err(|error| explain(error, obstacles))?;
         matcher.json = Some(json.into());
@@ -110,7 +119,8 @@ impl Grammars {
                 Notation::Xml => signatures.add(&tool.name, schema, refer),
             });
             for (name, schema) in inner {
-                let (grammar, _) = json_grammar(schema).with_context(|| fault(tool))?;
+                let (grammar, _) =
+                    json_grammar(schema, tool.is_strict).with_context(|| fault(tool))?;
                 grammars.push(GrammarWithLexer { name: Some(name), ..grammar });
             }
         }
@@ -121,7 +131,8 @@ impl Grammars {
             // The error does not say which tool is at fault, so each is tried alone.
             let started = Instant::now();
             for tool in tools.iter().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
-                self.json(arguments_schema(tool)?, values).with_context(|| fault(tool))?;
+                self.json_matcher(arguments_schema(tool)?, values, tool.is_strict)
+                    .with_context(|| fault(tool))?;
             }
             Err(anyhow!("they are too complex to enforce together"))
         })?;
@@ -182,21 +193,24 @@ fn arguments_schema(tool: &Tool) -> Result<Keywords> {
     Ok(schema)
 }
 
-fn json_grammar(schema: Keywords) -> Result<(GrammarWithLexer, Obstacles)> {
-    let (mut schema, obstacles) = schema::restate(&Value::Object(schema));
+/// Unless it `is_strict`, rules that cannot be enforced are left out.
+fn json_grammar(schema: Keywords, is_strict: bool) -> Result<(GrammarWithLexer, Obstacles)> {
+    let (mut schema, obstacles) = schema::restate(&Value::Object(schema), is_strict);
     let optional = optional::most_in_a_row(&schema);
     ensure!(
         optional <= MOST_OPTIONAL,
         "it has {optional} optional properties in a row, and the limit is {MOST_OPTIONAL}"
     );
     // Spacing is fixed, since a small model can write white space until its tokens run out.
-    let spacing = JsonCompileOptions {
+    let options = JsonCompileOptions {
         item_separator: ", ".into(),
         key_separator: ": ".into(),
         whitespace_flexible: false,
+        lenient: !is_strict,
+        coerce_one_of: !is_strict,
         ..JsonCompileOptions::default()
     };
-    spacing.apply_to(&mut schema);
+    options.apply_to(&mut schema);
     Ok((GrammarWithLexer::from_json_schema(schema), obstacles))
 }
 

@@ -70,10 +70,12 @@ struct Restater<'a> {
     /// Parts that are branches of a union, each with the tag that it must require.
     tagged: Vec<(String, String)>,
     key_rule_bytes_left: usize,
+    is_strict: bool,
     obstacles: Obstacles,
 }
 
-pub fn restate(original: &Value) -> (Value, Obstacles) {
+/// Unless it `is_strict`, a pattern that cannot be enforced is left out.
+pub fn restate(original: &Value, is_strict: bool) -> (Value, Obstacles) {
     let mut schema = original.clone();
     let mut restater = Restater {
         original,
@@ -81,6 +83,7 @@ pub fn restate(original: &Value) -> (Value, Obstacles) {
         referred: vec![String::new()],
         tagged: Vec::new(),
         key_rule_bytes_left: MOST_KEY_RULE_BYTES,
+        is_strict,
         obstacles: Obstacles::default(),
     };
     let mut done = HashSet::new();
@@ -128,7 +131,11 @@ impl Restater<'_> {
         self.tagged.extend(unions::restate_tagged(keywords, self.original));
         // Beside a recursive reference, llguidance takes these for rules that it cannot combine.
         keywords.retain(|keyword, _| keyword != "discriminator" && keyword != "deprecated");
-        self.note_obstacles(keywords);
+        if self.is_strict {
+            self.note_obstacles(keywords);
+        } else if strings::pattern_fault(keywords).is_some() {
+            keywords.shift_remove("pattern");
+        }
 
         for (keyword, inner) in keywords {
             match inner {

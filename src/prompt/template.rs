@@ -70,6 +70,7 @@ impl ChatTemplate {
             name: "a".into(),
             description: Some(SAID.into()),
             parameters: Default::default(),
+            is_strict: false,
         };
         let call = Call { name: "a".into(), arguments: json!({}) };
         let content = vec![Content::Call(call), Content::Tools(vec![tool])];

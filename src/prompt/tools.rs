@@ -12,6 +12,8 @@ pub struct Tool {
     pub description: Option<String>,
     /// The schema of its arguments.
     pub parameters: Map<String, Value>,
+    /// Whether a rule of that schema that cannot be enforced is an error. If not, it is left out.
+    pub is_strict: bool,
 }
 
 /// A call that the model made earlier in the conversation.

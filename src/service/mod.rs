@@ -17,7 +17,7 @@ use anyhow::Context;
 use serde_json::{Map, Value};
 use tokio::sync::watch;
 
-use crate::engine::{Engine, Load};
+use crate::engine::{Engine, Load, StepWatcher};
 use crate::executor::SharedImageCache;
 use crate::grammar::{Grammar, Grammars, Values};
 use crate::prompt::Prompter;
@@ -69,6 +69,11 @@ impl Service {
 
     pub fn load(&self) -> Load {
         self.engine.load()
+    }
+
+    /// Only the first watcher counts.
+    pub fn watch_steps(&self, watcher: StepWatcher) {
+        let _ = self.engine.step_watcher.set(watcher);
     }
 
     pub fn image_cache(&self) -> &SharedImageCache {

@@ -24,6 +24,7 @@ mod harness;
 mod import;
 mod installing;
 mod labels;
+mod leniency;
 mod limits;
 mod operation;
 mod opinions;

@@ -27,7 +27,7 @@ fn metrics_count_what_was_served() {
             && server.metric("vllm:num_requests_waiting") == 0.0
     });
     for (name, expected) in [
-        ("vllm:num_requests_running{model_name=\"tiny\"}", 0),
+        ("vllm:num_requests_running{engine=\"0\",model_name=\"tiny\"}", 0),
         ("vllm:prompt_tokens_total", 2 * case.prompt_tokens),
         ("vllm:generation_tokens_total", 13),
         ("vllm:prefix_cache_queries_total", 2 * case.prompt_tokens),
@@ -35,12 +35,14 @@ fn metrics_count_what_was_served() {
         ("vllm:time_to_first_token_seconds_count", 2),
         ("vllm:inter_token_latency_seconds_count", 10),
         ("vllm:e2e_request_latency_seconds_count", 2),
-        ("vllm:request_success_total{finished_reason=\"length\"", 3),
+        ("vllm:request_success_total{engine=\"0\",finished_reason=\"length\"", 3),
+        ("vllm:request_success_total{engine=\"0\",finished_reason=\"stop\"", 0),
         ("pti:steered_requests_total", 1),
-        ("pti:http_responses_total{model_name=\"tiny\",status=\"400\"}", 1),
+        ("pti:http_responses_total{engine=\"0\",model_name=\"tiny\",status=\"400\"}", 1),
     ] {
         assert_eq!(server.metric(name), expected as f64, "{name}");
     }
+    assert!(server.metric("vllm:iteration_tokens_total_sum") > case.prompt_tokens as f64);
     let _client = server.begin(&endless());
     wait_until(|| server.metric("vllm:num_requests_running") == 1.0);
     assert!((1e-9..1.0).contains(&server.metric("vllm:kv_cache_usage_perc")));
@@ -236,8 +238,7 @@ fn the_panels_of_vllms_dashboard_have_figures_that_add_up() {
     assert!(stages.iter().all(|&seconds| seconds > 0.0));
     assert!((stages.iter().sum::<f64>() - sum("e2e_request_latency_seconds")).abs() < 1e-6);
 
-    let labels =
-        r#"block_size="32",enable_prefix_caching="True",model_name="tiny",num_gpu_blocks="40""#;
+    let labels = r#"block_size="32",enable_prefix_caching="True",engine="0",model_name="tiny",num_gpu_blocks="40""#;
     assert_eq!(server.metric(&format!("vllm:cache_config_info{{{labels}}}")), 1.0);
     assert!((0.0..=1.0).contains(&server.metric("vllm:kv_cache_usage_perc")));
 }

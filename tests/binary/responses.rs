@@ -111,7 +111,21 @@ fn what_only_openai_hosts_is_refused() {
         (json!({"prompt": {"id": "p"}}), "prompt", "stores no prompts"),
         (json!({"input": [{"type": "item_reference", "id": "m"}]}), "input[0]", "`store: false`"),
         (json!({"input": file}), "input[0].content[0].file_id", "stores no files"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0]", "`function`"),
+        (
+            json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}),
+            "tool_choice",
+            "`function`",
+        ),
+        (
+            json!({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}),
+            "tool_choice",
+            "`function`",
+        ),
+        (
+            json!({"tools": [{"type": "fuction", "name": "a", "parameters": {}}]}),
+            "tools[0]",
+            "`function`",
+        ),
         (json!({"input": null}), "input", "at least one"),
         (json!({"n": 2}), "n", "one answer"),
         (

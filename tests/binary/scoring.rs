@@ -127,6 +127,7 @@ fn chair() {
         "A <u>man</u>, &lt;b&gt; a <mark>cat</mark> &lt;i&gt;",
     );
     assert_has(&desk.read("run/report.html"), "Lower is better.");
+    assert!(!desk.read("run/report.html").contains("describe the image"), "it was never asked");
 }
 
 #[test]

@@ -154,7 +154,9 @@ fn soak(requests: usize) -> [u64; 2] {
     let preemptions = server.metric("vllm:num_preemptions_total");
     assert!(preemptions > 0.0);
     let with_status = |status| {
-        server.metric(&format!("pti:http_responses_total{{model_name=\"tiny\",status=\"{status}"))
+        server.metric(&format!(
+            "pti:http_responses_total{{engine=\"0\",model_name=\"tiny\",status=\"{status}"
+        ))
     };
     assert_eq!(with_status(200) + with_status(400), server.metric("pti:http_responses_total"));
     let memory = [*warm.wait(), server.memory("VmRSS")];

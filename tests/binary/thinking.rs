@@ -35,6 +35,7 @@ fn thinking(server: &Server) -> Value {
 }
 
 fn thought_of(choice: &Value) -> &str {
+    assert_eq!(choice["message"]["reasoning"], choice["message"]["reasoning_content"]);
     choice["message"]["reasoning_content"].as_str().unwrap_or_default()
 }
 

@@ -252,7 +252,8 @@ fn bad_tools_are_refused_by_name() {
     let server = Server::tiny("");
     let base = with_tools(&user(json!("Hi")), json!("required"));
     let wait = function("wait", json!({}));
-    let set = function("tag", json!({"all": {"type": "array", "uniqueItems": true}}));
+    let mut set = function("tag", json!({"all": {"type": "array", "uniqueItems": true}}));
+    set["function"]["strict"] = true.into();
     let list = json!({"type": "function", "name": "a", "parameters": {"type": "array"}});
     for (fields, cause) in [
         (json!({"tools": []}), "there is no tool"),

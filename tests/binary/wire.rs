@@ -151,7 +151,7 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (json!({"logit_bias": {"dog": 1}}), "logit_bias", "not a token id"),
         (json!({"logit_bias": {"1": 101}}), "logit_bias", "from -100 to 100"),
         (json!({"stop_token_ids": [99999]}), "stop_token_ids", "no token 99999"),
-        (json!({"stop": ["a", "b", "c", "d", "e"]}), "stop", "up to 4"),
+        (json!({"stop": vec!["a"; 65]}), "stop", "up to 64"),
         (json!({"tools": [{"type": "function"}]}), "tools[0]", "missing field `name`"),
         (json!({"guided_choice": ["a"]}), "guided_choice", "`structured_outputs`"),
         (json!({"guided_json": {}}), "guided_json", "`structured_outputs`"),

@@ -111,7 +111,9 @@ fn rules_across_arguments_hold_and_a_bad_schema_is_named() {
     for call in arguments(&server, &requiring(&tool)) {
         assert!(call == json!({"a": 1}) || call == json!({"b": 1}), "{call}");
     }
-    let bad = function("bad", json!({"tags": {"type": "array", "uniqueItems": true}}));
+    let mut bad = function("bad", json!({"tags": {"type": "array", "uniqueItems": true}}));
+    server.chat(&requiring(&bad));
+    bad["function"]["strict"] = true.into();
     assert_refused(server.ask(&requiring(&bad)), 400, "/properties/tags");
 }
 

@@ -14,6 +14,9 @@ use crate::service::{CallPart, Said, Update};
 use crate::steering::Shift;
 use crate::verify::Verification;
 
+/// Clients differ in which of these they read a thought from.
+const THOUGHT_KEYS: [&str; 2] = ["reasoning", "reasoning_content"];
+
 pub struct Completion {
     id: String,
     reply: Reply,
@@ -83,7 +86,7 @@ impl Completion {
     fn message(&self, choice: usize, Said { thought, text, calls, .. }: &Said) -> Value {
         let mut message = assistant(text);
         if !thought.is_empty() {
-            message["reasoning_content"] = json!(thought);
+            THOUGHT_KEYS.iter().for_each(|key| message[key] = json!(thought));
         }
         if !calls.is_empty() {
             message["content"] = json!(Some(text).filter(|text| !text.is_empty()));
@@ -132,8 +135,8 @@ impl Narrator for Completion {
 
     fn update(&mut self, Update { choice: index, said, .. }: Update) -> Events {
         let Said { thought, text, calls, logprobs, verification, finish, .. } = said;
-        let thought =
-            (!thought.is_empty()).then(|| delta(index, json!({"reasoning_content": thought})));
+        let thought = (!thought.is_empty())
+            .then(|| delta(index, Value::from_iter(THOUGHT_KEYS.map(|key| (key, &*thought)))));
         let logprobs = (!logprobs.is_empty()).then(|| self.logprobs(&logprobs));
         let content = (!text.is_empty() || logprobs.is_some() || verification.is_some())
             .then(|| Choice { logprobs, verification, ..delta(index, json!({"content": text})) });

@@ -19,7 +19,7 @@ use crate::verify;
 /// How far back llama.cpp's `repeat_penalty` looks, unless `repeat_last_n` says.
 const USUAL_REPEAT_WINDOW: i64 = 64;
 
-const MOST_STOPS: usize = 4;
+const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
 const LONGEST_SALT: usize = 1024;
 

@@ -50,6 +50,7 @@ struct Function {
     name: String,
     description: Option<String>,
     parameters: Option<Map<String, Value>>,
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -70,7 +71,7 @@ impl Tools {
         if tools.are_required() && tools.permitted().is_empty() {
             return Err(ApiError::against_rule(
                 "tool_choice",
-                "it asks for a call, and there is no tool",
+                "it asks for a call, and there is no tool of the `type` `function`",
             ));
         }
         Ok(tools)
@@ -99,7 +100,7 @@ impl Tools {
 
     /// The fields as the Responses API repeats them.
     pub fn repeated(&self) -> [(&'static str, Value); 3] {
-        let tool = |Tool { name, description, parameters }: &Tool| json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": true});
+        let tool = |Tool { name, description, parameters, is_strict }: &Tool| json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": is_strict});
         let named = |name| json!({"type": "function", "name": name});
         let only = Vec::from_iter(self.only.iter().flatten().map(named));
         let choice = match (self.mode, &only[..]) {
@@ -130,9 +131,9 @@ impl Tools {
         if list.len() > MOST_TOOLS {
             return Err(ApiError::past_limit("tools", format!("there are more than {MOST_TOOLS}")));
         }
-        for (index, wire) in list.into_iter().enumerate() {
+        for (index, wire) in list.into_iter().enumerate().filter(|(_, wire)| !is_other_kind(wire)) {
             let path = format!("tools[{index}]");
-            let Function { name, description, parameters } = function(wire, &path)?;
+            let Function { name, description, parameters, strict } = function(wire, &path)?;
             // Open WebUI sends a name twice if two tool servers share it, and runs the first.
             if self.has(&name) {
                 continue;
@@ -140,7 +141,12 @@ impl Tools {
             let parameters = parameters.unwrap_or_default();
             self.bytes += schema_bytes(&parameters, &path, limits)?;
             self.bytes += description.as_ref().map_or(0, String::len);
-            self.declared.push(Tool { name, description, parameters });
+            self.declared.push(Tool {
+                name,
+                description,
+                parameters,
+                is_strict: strict == Some(true),
+            });
         }
         Ok(())
     }
@@ -152,8 +158,9 @@ impl Tools {
             return Ok(());
         } else if choice["type"] == "allowed_tools" {
             let nested = choice["allowed_tools"].take();
-            let Allowed { mode, tools } =
+            let Allowed { mode, mut tools } =
                 parse(if nested.is_null() { choice } else { nested }, PARAM)?;
+            tools.retain(|wire| !is_other_kind(wire));
             (mode, tools)
         } else {
             (Mode::Named, vec![choice])
@@ -170,6 +177,17 @@ impl Tools {
     fn has(&self, name: &str) -> bool {
         self.declared.iter().any(|tool| tool.name == name)
     }
+}
+
+/// Agents list tools such as `web_search` beside their functions, and those are never called. A
+/// function whose `type` is mistyped is not taken for one.
+fn is_other_kind(wire: &Value) -> bool {
+    let is_like_function = wire.get("function").or(wire.get("parameters")).is_some();
+    wire["type"].as_str().is_some_and(|kind| match kind {
+        "function" => false,
+        "tool_search" => true,
+        _ => !is_like_function,
+    })
 }
 
 /// A chat nests a function's fields under `function`, and the Responses API has them beside `type`.

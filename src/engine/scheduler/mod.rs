@@ -49,6 +49,10 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn tokens(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.tokens.len()).sum()
+    }
+
     /// Drops the work of a group that has left `running`, and renumbers the groups after it.
     fn forget(&mut self, group: usize) {
         self.shifts.retain(|shifted| shifted.group != group);

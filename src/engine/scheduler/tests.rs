@@ -247,7 +247,7 @@ impl Simulation<'_> {
                 assert_eq!(values, alone, "job {job}");
             }
         }
-        let tokens: usize = plan.pieces.iter().map(|piece| piece.tokens.len()).sum();
+        let tokens = plan.tokens();
         let limits = self.scheduler.limits;
         assert!(tokens <= limits.step_tokens && tiles <= limits.step_tiles);
         assert!(tiles == 0 || limits.step_tiles > 1);

@@ -1,0 +1,62 @@
+//! What real applications send, beyond the letter of OpenAI's specification.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Server, status_and_json, user, with};
+use crate::tools::function;
+
+#[test]
+fn a_byte_order_mark_whole_floats_and_many_stops() {
+    let server = Server::tiny("");
+    let stops = Vec::from_iter((0..14).map(|number| format!("<stop {number}>")));
+    let fields =
+        json!({"max_tokens": 2.0, "n": 2.0, "seed": 1.0, "stop": stops, "ignore_eos": true});
+    let body = format!("\u{feff}{}", with(&user(json!("Hi")), fields));
+    let (status, response) = status_and_json(server.post(&body));
+    assert_eq!((status, &response["usage"]["completion_tokens"]), (200, &json!(4)), "{response}");
+}
+
+#[test]
+fn default_stands_for_the_model_before_a_colon() {
+    let server = Server::tiny("");
+    let ask = |model: &str| server.ask(&with(&user(json!("Hi")), json!({"model": model})));
+    for preset in ["verified", "off", "second"] {
+        assert_eq!(ask(&format!("default:{preset}")).1["model"], format!("tiny:{preset}"));
+    }
+    assert_eq!([ask("default:none").0, ask("defaults").0], [404; 2]);
+}
+
+#[test]
+fn tools_of_other_kinds_are_never_called() {
+    let tools = json!([
+        {"type": "web_search"},
+        {"type": "custom", "name": "apply_patch", "format": {"type": "text"}},
+        {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]},
+        {"type": "function", "name": "wait", "strict": false},
+    ]);
+    let request = json!({"input": "Hi", "tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
+    let (status, response) =
+        status_and_json(Server::tiny("").post_to("/v1/responses", &request.to_string()));
+    assert_eq!((status, &response["output"][0]["name"]), (200, &json!("wait")), "{response}");
+}
+
+#[test]
+fn a_tool_that_is_not_strict_keeps_the_rules_that_can_be_enforced() {
+    let tool = function(
+        "tag",
+        json!({
+            "tags": {"type": "array", "items": {"enum": ["a"]}, "minItems": 1, "maxItems": 2, "uniqueItems": true},
+            "kind": {"type": "boolean", "not": {"type": "string"}},
+            "code": {"type": "string", "maxLength": 2, "pattern": "^(?!x)"},
+            "size": {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]},
+        }),
+    );
+    let choice = json!({"type": "function", "function": {"name": "tag"}});
+    let fields = json!({"tools": [tool], "tool_choice": choice, "max_tokens": 200});
+    let response = Server::tiny("").chat(&with(&user(json!("Hi")), fields));
+    let call = &response["choices"][0]["message"]["tool_calls"][0]["function"];
+    let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap();
+    assert!(arguments["tags"][0] == "a" && arguments["kind"].is_boolean(), "{arguments}");
+    assert!(arguments["code"].as_str().unwrap().chars().count() <= 2);
+    assert!((1..=3).contains(&arguments["size"].as_u64().unwrap()));
+}
