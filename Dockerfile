@@ -8,8 +8,6 @@
 FROM rust:1.95.0-slim-bookworm AS rust
 
 FROM rust AS build-cpu
-# hadolint ignore=DL3008
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 WORKDIR /build
 # The dependencies are a layer of their own, which a change to the source leaves alone.
 COPY Cargo.toml Cargo.lock ./
