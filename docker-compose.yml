@@ -35,11 +35,16 @@ services:
     profiles: [gpu, cpu]
     image: nginx:1.28.0-alpine
     ports: ["${GATEWAY_PORT:-8080}:8080"]
-    volumes: ["./config/nginx.conf:/etc/nginx/nginx.conf:ro"]
-    # nginx looks the servers up as it starts, so it restarts with them.
+    volumes: ["./config/nginx.conf:/nginx.conf:ro"]
+    # With `resolve`, nginx follows a restarted server to its new address. The file leaves that out,
+    # since an nginx before 1.27.3 would refuse it.
+    command:
+      - sh
+      - -c
+      - sed 's/pti:8000/& resolve/' /nginx.conf > /etc/nginx/nginx.conf && exec nginx -g 'daemon off;'
     depends_on:
-      pti-gpu: { condition: service_started, required: false, restart: true }
-      pti-cpu: { condition: service_started, required: false, restart: true }
+      pti-gpu: { condition: service_started, required: false }
+      pti-cpu: { condition: service_started, required: false }
     restart: unless-stopped
     stop_grace_period: 75s
 

@@ -44,10 +44,10 @@ class Server:
 
 
 @contextmanager
-def serve(flags="--directions directions --api-key secret", model="tiny"):
+def serve(flags="--directions directions --api-key secret", model="tiny", port=0):
     command = [
         ROOT / "target/release/pti",
-        *f"serve --model {model} --dtype f32 --port 0 {flags}".split(),
+        *f"serve --model {model} --dtype f32 --port {port} {flags}".split(),
     ]
     with running(command, cwd=FIXTURES, stderr=subprocess.PIPE, text=True) as process:
         server = Server(process)
@@ -59,7 +59,8 @@ def serve(flags="--directions directions --api-key secret", model="tiny"):
 
 def find_program(name):
     """Skips the test if the program is not installed, but in CI fails it."""
-    path = f"{os.environ['PATH']}:/usr/sbin:{ROOT}/target/litellm/bin"
+    ours = [f"{ROOT}/target/{folder}" for folder in ["nginx/bin", "nginx/sbin", "litellm/bin"]]
+    path = ":".join([*ours, os.environ["PATH"], "/usr/sbin"])
     if program := shutil.which(name, path=path):
         return program
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

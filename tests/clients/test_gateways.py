@@ -5,9 +5,13 @@ import io
 import json
 import os
 import random
+import socket
+import socketserver
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 from PIL import Image
@@ -121,3 +125,38 @@ def test_stopping_a_replica_loses_no_request(gateway, case):
             done.set()
     for user in users:
         user.result()
+
+
+class OneName(socketserver.BaseRequestHandler):
+    """A DNS server that gives its `address` for any name."""
+
+    def handle(self):
+        query, channel = self.request
+        question = query[12 : query.index(0, 12) + 5]
+        is_ipv4 = question.endswith(b"\0\1\0\1")
+        record = struct.pack(">HHHIH", 0xC00C, 1, 1, 1, 4) + socket.inet_aton(self.server.address)
+        header = query[:2] + struct.pack(">5H", 0x8180, 1, is_ipv4, 0, 0)
+        channel.sendto(header + question + record * is_ipv4, self.client_address)
+
+
+def test_composes_nginx_follows_a_server_to_its_new_address(tmp_path):
+    program, port, inner_port = find_program("nginx"), free_port(), free_port()
+    assert "sed 's/pti:8000/& resolve/'" in (ROOT / "docker-compose.yml").read_text()
+
+    def is_healthy():
+        return is_listening(port) and httpx.get(f"http://127.0.0.1:{port}/health").is_success
+
+    with socketserver.UDPServer(("127.0.0.1", 0), OneName) as dns:
+        dns.address = "127.0.0.1"
+        threading.Thread(target=dns.serve_forever, daemon=True).start()
+        changes = {
+            "pti:8000": f"pti:{inner_port} resolve",
+            "127.0.0.11": f"127.0.0.1:{dns.server_address[1]}",
+            "listen 8080": f"listen 127.0.0.1:{port}",
+        }
+        with running([program, *nginx_arguments(tmp_path, rewritten("nginx.conf", changes))]):
+            for address in ["127.0.0.1", "127.0.0.2"]:
+                dns.address = address
+                with serve(f"--host {address}", port=inner_port):
+                    wait_until(is_healthy)
+        dns.shutdown()
