@@ -99,7 +99,7 @@ pub fn parse(body: &[u8], limits: &Settings) -> Result<Map<String, Value>, ApiEr
     }
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let mut fields: Map<String, Value> = serde_json::from_slice(body).map_err(|error| {
-        let cause = crate::support::wording::plain(&error.to_string());
+        let cause = crate::support::wording::plain_cause(&error);
         refuse(format!("is not a JSON object: {cause}")).logged_as("the body is not a JSON object")
     })?;
     fields.values_mut().for_each(make_whole);

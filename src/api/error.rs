@@ -49,7 +49,7 @@ impl ApiError {
     /// As `invalid`, where neither `param` nor `cause` quotes the request.
     pub fn past_limit(param: &str, cause: impl std::fmt::Display) -> Self {
         let message = shorten(&format!("`{param}`: {cause}"));
-        Self::new(StatusCode::BAD_REQUEST, wording::plain(&message)).about(param)
+        Self::new(StatusCode::BAD_REQUEST, message).about(param)
     }
 
     pub fn out_of_time(limit: Duration) -> Self {
@@ -150,6 +150,6 @@ fn shorten(text: &str) -> String {
 pub fn parse<T: DeserializeOwned>(value: Value, path: &str) -> Result<T, ApiError> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let param = format!("{path}.{}", error.path()).replace(".[", "[");
-        ApiError::invalid(param.trim_matches('.'), error.inner())
+        ApiError::invalid(param.trim_matches('.'), wording::plain_cause(error.inner()))
     })
 }

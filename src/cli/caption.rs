@@ -17,6 +17,7 @@ use crate::eval::answering::Strategy;
 use crate::prompt::{Detail, Message};
 use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
 use crate::storage::files::read_schema;
+use crate::support::wording::plain_error;
 use crate::verify::{self, Action};
 
 /// The exit code of a run that described some photos, and not all.
@@ -113,7 +114,7 @@ impl clap::ValueEnum for Sidecar {
 
 fn steering(text: &str) -> Result<Steering, String> {
     let field = text.parse().unwrap_or_default();
-    Steering::parse(field).map_err(|cause| format!("{cause:#}"))
+    Steering::parse(field).map_err(|cause| plain_error(&cause))
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

@@ -15,6 +15,7 @@ use super::{parser, serve};
 use crate::methods::Spec;
 use crate::prompt::Detail;
 use crate::service::{Limit, Preferences, SamplingSettings, Steering, Switch};
+use crate::support::wording;
 use crate::verify;
 
 /// The keys of a preset that are not about sampling, steering, a method or a check.
@@ -41,10 +42,9 @@ pub fn parse_with(path: &Path) -> Result<serve::Args> {
         let matches =
             root.mut_subcommand("serve", |_| serve).try_get_matches().map_err(|error| {
                 let text = error.to_string();
-                anyhow!(
-                    "{}",
-                    text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ")
-                )
+                let first =
+                    text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+                anyhow!(wording::of_flag(&error).unwrap_or(first.into()))
             })?;
         let mut args =
             serve::Args::from_arg_matches(matches.subcommand().expect("it is `serve`").1)?;
@@ -87,8 +87,9 @@ fn take_keys(table: &mut Table, names: &[&str]) -> Table {
 }
 
 fn read_keys<T: DeserializeOwned>(keys: Table, preset: &str) -> Result<T> {
-    serde_path_to_error::deserialize(keys)
-        .map_err(|error| anyhow!("presets.{preset}.{}: {}", error.path(), error.inner().message()))
+    serde_path_to_error::deserialize(keys).map_err(|error| {
+        anyhow!("presets.{preset}.{}: {}", error.path(), wording::of_serde(error.inner().message()))
+    })
 }
 
 /// The parser's own error would quote the line, which may hold a key.

@@ -136,11 +136,13 @@ fn parse() -> Result<Command> {
 
 /// As `clap::Error::exit`, in plainer words.
 fn exit_with(error: &clap::Error) -> ! {
-    if error.kind() != clap::error::ErrorKind::ValueValidation {
-        error.exit();
+    match crate::support::wording::of_flag(error) {
+        Some(refusal) => {
+            let message = format!("{refusal}\n\nFor more information, try '--help'.\n");
+            clap::Error::raw(error.kind(), message).exit()
+        }
+        None => error.exit(),
     }
-    anstream::eprint!("{}", crate::support::wording::plain(&error.render().ansi().to_string()));
-    std::process::exit(error.exit_code())
 }
 
 fn dispatch(command: Command) -> Result<ExitCode> {

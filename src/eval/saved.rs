@@ -68,9 +68,9 @@ fn by_id(path: &Path, id_key: &str, items: &[Item]) -> Result<HashMap<String, St
             continue;
         }
         let in_place = items.get(index).filter(|_| records.len() == items.len());
-        let item = questions
-            .answered_by(record, in_place)
-            .map_err(|fault| anyhow!("record {number} {fault:#}"))?;
+        let item = questions.answered_by(record, in_place).map_err(|fault| {
+            anyhow!("record {number} {}", crate::support::wording::plain_error(&fault))
+        })?;
         let text = TEXT_KEYS.iter().find_map(|&key| record.get(key)).and_then(Value::as_str);
         let text = text.with_context(|| {
             format!("record {number} has no text in any of: {}", TEXT_KEYS.join(", "))

@@ -70,7 +70,10 @@ impl Directions {
         };
         let is_fitted: bool = take(WEIGHTED)?.parse().context("its `weighted` is invalid")?;
         let model = take("model")?;
-        let strengths = take("strengths")?.parse().context("its `strengths` are invalid")?;
+        let strengths = take("strengths")?
+            .parse()
+            .map_err(anyhow::Error::msg)
+            .context("its `strengths` are invalid")?;
 
         let file = SafeTensors::deserialize(bytes)?;
         let tensor = |name: &str| file.tensor(name).with_context(|| format!("it has no `{name}`"));

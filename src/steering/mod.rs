@@ -109,14 +109,17 @@ impl Settings {
 
 /// Strengths from a JSON object. Those that it leaves out are zero.
 impl std::str::FromStr for Strengths {
-    type Err = anyhow::Error;
+    type Err = String;
 
-    fn from_str(json: &str) -> anyhow::Result<Self> {
-        let object: serde_json::Map<_, _> = serde_json::from_str(json)?;
-        let settings = Settings::deserialize(object)?;
-        anyhow::ensure!(settings.directions.is_none(), "`directions` is not a strength");
-        anyhow::ensure!(settings.layers.is_none(), "`layers` is not a strength");
-        Ok(settings.strengths(Self::default()))
+    fn from_str(json: &str) -> Result<Self, String> {
+        let parse = || {
+            let object: serde_json::Map<_, _> = serde_json::from_str(json)?;
+            let settings = Settings::deserialize(object)?;
+            anyhow::ensure!(settings.directions.is_none(), "`directions` is not a strength");
+            anyhow::ensure!(settings.layers.is_none(), "`layers` is not a strength");
+            Ok(settings.strengths(Self::default()))
+        };
+        parse().map_err(|error| crate::support::wording::plain_error(&error))
     }
 }
 

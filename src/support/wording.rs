@@ -1,65 +1,95 @@
-//! Rewords libraries' errors, which name Rust's types or their own insides.
+//! Plain words for libraries' errors, which name Rust's types or their own insides. An error is
+//! known by its type, and only its fixed words are replaced, so what it quotes stays as it was.
 
-use std::sync::LazyLock;
+use std::error::Error;
+use std::num::{IntErrorKind, ParseFloatError, ParseIntError};
 
-use regex::Regex;
-
-/// Patterns for the end of serde's "invalid type: string "hot", expected f64", with plain forms.
-const EXPECTED: [(&str, &str); 11] = [
-    ("u8", "a whole number from 0 to 255"),
-    ("u16", "a whole number from 0 to 65535"),
-    ("u32", "a whole number from 0 to 4294967295"),
-    ("u64|usize", "a whole number, 0 or more"),
-    (r"a nonzero u\w+", "a whole number, 1 or more"),
-    ("i8|i16|i32|i64|isize", "a whole number"),
-    ("f32|f64", "a number"),
-    ("a boolean", "true or false"),
-    (r"a sequence|a tuple|an array|tuple struct \w+(?: with \d+ elements?)?", "a list"),
-    (r"a map|struct \w+(?: with \d+ elements?)?", "an object"),
-    (
-        r"enum \w+|variant identifier|string or map|string only|map with a single key|unit",
-        "a string",
-    ),
-];
-
-/// Patterns for any other part of a message, with plain forms.
-const PHRASES: [(&str, &str); 13] = [
-    // Every flag's range includes its end.
-    (r"is not in (\d+)\.\.=(\d+)", "is not from $1 to $2"),
-    ("invalid (?:value|type): map,", "invalid type: an object,"),
-    ("invalid type: sequence,", "invalid type: a list,"),
-    ("invalid type: floating point `", "invalid type: number `"),
-    ("invalid type: unit value,", "invalid type: null,"),
-    ("invalid type: unit variant,", "invalid type,"),
-    (r"wanted exactly 1 element, (?:more than 1 element|found 0 elements)", "expected a string"),
-    ("unknown variant `", "unknown value `"),
-    ("number too large to fit in target type", "it is too large"),
-    ("cannot parse (?:integer|float) from empty string", "it is empty"),
-    ("invalid digit found in string", "it must be a whole number, 0 or more"),
-    ("invalid float literal", "it must be a number"),
-    ("number would be zero for non-zero type", "it must be 1 or more"),
-];
-
-static RULES: LazyLock<Vec<(Regex, String)>> = LazyLock::new(|| {
-    let rule = |pattern: &str, plain| (Regex::new(pattern).expect("it is fixed"), plain);
-    let expected = EXPECTED.map(|(types, plain)| {
-        rule(&format!(r"expected (?:{types})\b"), format!("expected {plain}"))
-    });
-    let phrases = PHRASES.map(|(pattern, plain)| rule(pattern, plain.into()));
-    expected.into_iter().chain(phrases).collect()
-});
-
-pub fn plain(message: &str) -> String {
-    let mut message = message.to_owned();
-    for (pattern, plain) in RULES.iter() {
-        message = pattern.replace_all(&message, plain).into_owned();
-    }
-    message
+/// An error and all its causes.
+pub fn plain_error(error: &anyhow::Error) -> String {
+    Vec::from_iter(error.chain().map(plain_cause)).join(": ")
 }
 
-/// An error and all its causes, in plain words.
-pub fn plain_error(error: &anyhow::Error) -> String {
-    plain(&format!("{error:#}"))
+pub fn plain_cause(error: &(dyn Error + 'static)) -> String {
+    if let Some(error) = error.downcast_ref::<serde_path_to_error::Error<serde_json::Error>>() {
+        let cause = plain_cause(error.inner());
+        let has_path = error.path().iter().next().is_some();
+        return if has_path { format!("{}: {cause}", error.path()) } else { cause };
+    }
+    let message = error.to_string();
+    if let Some(error) = error.downcast_ref::<serde_json::Error>() {
+        let place = format!(" at line {} column {}", error.line(), error.column());
+        return match message.strip_suffix(&place) {
+            Some(mismatch) => of_serde(mismatch) + &place,
+            None => of_serde(&message),
+        };
+    }
+    match error.downcast_ref::<ParseIntError>().map(ParseIntError::kind) {
+        Some(IntErrorKind::Empty) => "it is empty".into(),
+        Some(IntErrorKind::PosOverflow) => "it is too large".into(),
+        Some(IntErrorKind::Zero) => "it must be 1 or more".into(),
+        Some(_) => "it must be a whole number, 0 or more".into(),
+        None if error.is::<ParseFloatError>() => "it must be a number".into(),
+        None => message,
+    }
+}
+
+/// serde words a mismatch as `FAULT, expected TYPE`, and quotes the input in the fault alone.
+pub fn of_serde(message: &str) -> String {
+    let Some((fault, expected)) = message.rsplit_once(", expected ") else {
+        let is_no_variant = message.starts_with("wanted exactly 1 element, ");
+        return if is_no_variant { "expected a string".into() } else { message.into() };
+    };
+    let fault = match fault.split_once([' ', '`']) {
+        _ if fault == "invalid type: unit variant" => "invalid type".into(),
+        Some(("unknown", rest)) if let Some(name) = rest.strip_prefix("variant ") => {
+            format!("unknown value {name}")
+        }
+        Some(("invalid", rest)) => match rest.split_once(": ") {
+            Some((_, "map")) => "invalid type: an object".into(),
+            Some((_, "sequence")) => "invalid type: a list".into(),
+            Some((_, "unit value")) => "invalid type: null".into(),
+            Some((_, found)) if let Some(number) = found.strip_prefix("floating point ") => {
+                format!("invalid type: number {number}")
+            }
+            _ => fault.into(),
+        },
+        _ => fault.to_owned(),
+    };
+    format!("{fault}, expected {}", plain_type(expected))
+}
+
+fn plain_type(expected: &str) -> &str {
+    match Vec::from_iter(expected.split(' '))[..] {
+        ["u8"] => "a whole number from 0 to 255",
+        ["u16"] => "a whole number from 0 to 65535",
+        ["u32"] => "a whole number from 0 to 4294967295",
+        ["u64" | "usize"] => "a whole number, 0 or more",
+        ["a", "nonzero", _] => "a whole number, 1 or more",
+        ["i8" | "i16" | "i32" | "i64" | "isize"] => "a whole number",
+        ["f32" | "f64"] => "a number",
+        ["a", "boolean"] => "true or false",
+        ["a", "sequence"] | ["an", "array"] | ["tuple", "struct", ..] => "a list",
+        ["a", "tuple", ..] | ["an", "array", "of", "length", _] => "a list of another length",
+        ["a", "map"] | ["struct", ..] => "an object",
+        ["enum", _]
+        | ["variant", "identifier"]
+        | ["string", ..]
+        | ["map", "with", ..]
+        | ["unit"] => "a string",
+        _ => expected,
+    }
+}
+
+/// Why a flag's value was refused. `None` if clap refused something else.
+pub fn of_flag(error: &clap::Error) -> Option<String> {
+    use clap::error::ContextKind::{InvalidArg, InvalidValue};
+    let (flag, value) = (error.get(InvalidArg)?, error.get(InvalidValue)?);
+    let mut cause = plain_cause(error.source()?);
+    // Every flag's range includes its end.
+    if let Some(range) = cause.strip_prefix(&format!("{value} is not in ")) {
+        cause = format!("{value} is not from {}", range.replace("..=", " to "));
+    }
+    Some(format!("invalid value '{value}' for '{flag}': {cause}"))
 }
 
 /// Why a request could not be sent. The outer causes only name the HTTP client's layers, and the

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Server, status_and_json, user, with};
+use crate::harness::{Server, assert_has, finish, pti, status_and_json, user, with};
 use crate::tools::function;
 
 #[test]
@@ -59,4 +59,14 @@ fn a_tool_that_is_not_strict_keeps_the_rules_that_can_be_enforced() {
     assert!(arguments["tags"][0] == "a" && arguments["kind"].is_boolean(), "{arguments}");
     assert!(arguments["code"].as_str().unwrap().chars().count() <= 2);
     assert!((1..=3).contains(&arguments["size"].as_u64().unwrap()));
+}
+
+#[test]
+fn a_refusal_quotes_the_users_text_as_it_was() {
+    let text = "invalid float literal, expected f64";
+    let (_, body) = Server::tiny("").ask(&with(&user(json!("Hi")), json!({"temperature": text})));
+    let message = body["error"]["message"].as_str().unwrap();
+    assert_has(message, &format!("{text:?}, expected a number"));
+    assert_has(&finish(pti("serve --port").arg(text), 2), &format!("'{text}' for '--port"));
+    assert_has(&finish(pti("serve --port 0 --model").arg(text), 1), &format!("`{text}`"));
 }

@@ -5,6 +5,7 @@ use crate::api::error::ApiError;
 use crate::grammar::{Grammar, Values};
 use crate::prompt::{CallStyle, Content, Tool};
 use crate::service::Service;
+use crate::support::wording::plain_error;
 
 /// There is always a format, or a tool, or both.
 pub struct Constraints {
@@ -55,7 +56,7 @@ impl Constraints {
         }
         let calls =
             grammars.calls(&self.tools, style, self.most_calls, values).map_err(|cause| {
-                ApiError::invalid("tools", format!("{cause:#}"))
+                ApiError::invalid("tools", plain_error(&cause))
                     .logged_as("the tools cannot be enforced")
             })?;
         Ok(match style {

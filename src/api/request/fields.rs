@@ -14,6 +14,7 @@ use crate::prompt::{ENABLE_THINKING, Prompter, Vocabulary};
 use crate::service::{
     Job, Limit, Preferences, SamplingSettings, Steering, Switch, count_or_all, within,
 };
+use crate::support::wording::plain_error;
 use crate::verify;
 
 /// How far back llama.cpp's `repeat_penalty` looks, unless `repeat_last_n` says.
@@ -146,7 +147,7 @@ impl Fields {
     }
 
     pub fn preferences(&self, methods: &Methods) -> Result<Preferences, ApiError> {
-        let invalid = |param| move |cause| ApiError::invalid(param, format!("{cause:#}"));
+        let invalid = |param| move |cause| ApiError::invalid(param, plain_error(&cause));
         let method =
             Switch::read(self.decoding.clone(), Spec::parse).map_err(invalid("decoding"))?;
         if let Some(Switch::On(spec)) = &method {

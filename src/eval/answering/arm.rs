@@ -11,6 +11,7 @@ use crate::eval::Run;
 use crate::methods::Spec;
 use crate::service::{Steering, Switch};
 use crate::steering::{Settings, Shift};
+use crate::support::wording::plain_error;
 use crate::verify::{self, Action, Verify};
 
 #[derive(Clone)]
@@ -158,7 +159,7 @@ impl FromStr for ArmSpec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        parse(text).map_err(|error| format!("{error:#}"))
+        parse(text).map_err(|error| plain_error(&error))
     }
 }
 
