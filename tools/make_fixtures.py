@@ -13,6 +13,7 @@ from fixtures import (
     extraction,
     fitting,
     llava,
+    quantized,
     qwen2_vl,
     qwen3_5,
     qwen_vl,
@@ -30,3 +31,4 @@ if __name__ == "__main__":
     extraction.make_aggregates(seeded("aggregates"))
     for module in (authors, decoding, deepseek, llava, qwen_vl, qwen2_vl, qwen3_5, smolvlm2):
         module.make()
+    quantized.make()

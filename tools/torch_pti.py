@@ -31,7 +31,7 @@ class Prefilled:
     @property
     def layers(self) -> list[Any]:
         """Those with keys and values. A recurrent layer has none, and is never shifted."""
-        return [own for own in self.cache.layers if getattr(own, "keys", None) is not None]
+        return [one for one in self.cache.layers if getattr(one, "keys", None) is not None]
 
     def select(self, name: str, layer: int) -> tuple[torch.Tensor, list[int]]:
         """The [kv_heads, tokens, head_dim] tensor that a direction acts on, and where."""

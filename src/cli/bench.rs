@@ -57,7 +57,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let work = Work {
         model: model.identity.name.clone(),
         kernels: kernels.name(),
-        dtype: kernels.precision().name(),
+        dtype: model.dtype_name,
         random_weights: args.random_weights,
         detail: args.detail,
         tokens: args.tokens.into(),

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 
 use super::device::DeviceArgs;
-use crate::kernels::{self, Precision, check};
+use crate::kernels::{self, Arithmetic, check};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,21 +22,21 @@ pub fn run(args: Args) -> Result<()> {
     let placement = args.device.placement()?;
     let device = placement.open()?;
     let mut out = std::io::stdout();
-    let floats = [DType::BF16, DType::F16, DType::F32].map(Precision::Float);
-    let precisions = placement
-        .precision
-        .map_or([&floats[..], &[Precision::Int8]].concat(), |chosen| vec![chosen]);
+    let floats = [DType::BF16, DType::F16, DType::F32].map(Arithmetic::Float);
+    let arithmetics = placement
+        .arithmetic(&device)?
+        .map_or([&floats[..], &[Arithmetic::Int8]].concat(), |chosen| vec![chosen]);
     let mut checks = 0;
     let mut failures = 0;
     let mut row = |[kernels, dtype, operation, shape, error, limit, result]: [&str; 7]| {
         writeln!(
             out,
-            "{kernels:<12} {dtype:<5} {operation:<17} {shape:<42} {error:>8} {limit:>7}  {result}"
+            "{kernels:<12} {dtype:<5} {operation:<17} {shape:<46} {error:>8} {limit:>7}  {result}"
         )
     };
     row(["kernels", "type", "operation", "shape", "error", "limit", "result"])?;
-    for precision in precisions {
-        for kernels in kernels::tuned(&device, precision, placement.threads)? {
+    for arithmetic in arithmetics {
+        for kernels in kernels::tuned(&device, arithmetic, placement.threads)? {
             for outcome in check::survey(&*kernels, !args.quick)? {
                 let (error, result) = match &outcome.error {
                     Ok(error) => (
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
                 let limit = format!("{:.0e}", outcome.tolerance);
                 row([
                     kernels.name(),
-                    precision.name(),
+                    arithmetic.name(),
                     &operation,
                     &outcome.shape,
                     &error,

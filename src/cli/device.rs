@@ -7,7 +7,7 @@ use candle_core::DType;
 use clap::ValueEnum;
 
 use crate::executor::{DeviceChoice, Placement};
-use crate::kernels::Precision;
+use crate::kernels::{Bits, Precision};
 
 #[derive(Clone, clap::Args)]
 pub struct DeviceArgs {
@@ -42,13 +42,14 @@ impl DeviceArgs {
         Ok(Placement { device: self.device, precision: self.precision(), threads: self.threads()? })
     }
 
-    fn precision(&self) -> Option<Precision> {
+    fn precision(&self) -> Precision {
         match self.dtype {
-            DTypeChoice::Auto => None,
-            DTypeChoice::F32 => Some(Precision::Float(DType::F32)),
-            DTypeChoice::Bf16 => Some(Precision::Float(DType::BF16)),
-            DTypeChoice::F16 => Some(Precision::Float(DType::F16)),
-            DTypeChoice::Int8 => Some(Precision::Int8),
+            DTypeChoice::Auto => Precision::Fastest,
+            DTypeChoice::F32 => Precision::Float(DType::F32),
+            DTypeChoice::Bf16 => Precision::Float(DType::BF16),
+            DTypeChoice::F16 => Precision::Float(DType::F16),
+            DTypeChoice::Int8 => Precision::Rounded(Bits::Eight),
+            DTypeChoice::Int4 => Precision::Rounded(Bits::Four),
         }
     }
 
@@ -62,11 +63,13 @@ impl DeviceArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum DTypeChoice {
-    /// The fastest type on this device: int8 on most CPUs, and bf16 on a GPU
+    /// int8 on most CPUs, and bf16 on a GPU. A quantised checkpoint stays quantised
     Auto,
     F32,
     Bf16,
     F16,
-    /// Weights are quantised as they load. CPU only
+    /// Weights are rounded to eight bits as they load
     Int8,
+    /// The decoder's weights are rounded to four bits: the least memory, and a little less exact
+    Int4,
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::model::ModelArgs;
 use crate::bench::fidelity::Fidelity;
@@ -22,6 +22,10 @@ pub struct Args {
     /// The photos to describe
     #[arg(required = true, value_name = "PHOTO")]
     photos: Vec<PathBuf>,
+
+    /// The checkpoint that a quantised one was made from, to compare with [default: --model itself]
+    #[arg(long, value_name = "MODEL")]
+    original: Option<String>,
 
     /// How finely they are read
     #[arg(long, default_value = "low")]
@@ -45,7 +49,12 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (model, prompter) = args.model.load()?;
-    let (reference, _) = args.model.in_f32().load()?;
+    let (reference, _) = args.model.in_f32(args.original).load()?;
+    ensure!(
+        (reference.identity.shape, reference.vocab_size())
+            == (model.identity.shape, model.vocab_size()),
+        "--original is a model of another shape"
+    );
     let shift = Library::load(args.directions.as_slice(), &model.identity)?.default_shift();
     let shift = shift.map(|shift| {
         let stored = Some(shift.strengths).filter(|&stored| stored != Strengths::default());

@@ -28,8 +28,8 @@ impl Loaded {
         let identity = model.identity.clone();
         let mut description = Map::new();
         description.insert("model".into(), args.describe()?);
-        description.insert("weights".into(), identity.fingerprint.clone().into());
-        description.insert("dtype".into(), model.kernels().precision().name().into());
+        description.insert("weights".into(), identity.fingerprint.values.clone().into());
+        description.insert("dtype".into(), model.dtype_name.into());
         let usual_sampling = args.usual_sampling();
         let catalog = catalog.load(&identity, Preferences::default(), usual_sampling)?;
         let (engine, _) = engine.start(model, &mut prompter, args.gpu_memory_fraction)?;

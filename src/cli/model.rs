@@ -58,8 +58,13 @@ pub fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 impl ModelArgs {
-    pub fn in_f32(&self) -> Self {
-        Self { device: self.device.in_f32(), kernels: "auto".into(), ..self.clone() }
+    /// The same model, or else the `other`, in f32.
+    pub fn in_f32(&self, other: Option<String>) -> Self {
+        let same = Self { device: self.device.in_f32(), kernels: "auto".into(), ..self.clone() };
+        match other {
+            Some(model) => Self { model, revision: None, ..same },
+            None => same,
+        }
     }
 
     /// With `--dtype auto`, the type that some stored work began in.
@@ -111,7 +116,7 @@ impl ModelArgs {
         let kernels = adapt(placement.kernels(&self.kernels)?);
         tracing::info!(
             device = Profile::of(kernels.device())?.name,
-            dtype = kernels.precision().name(),
+            dtype = kernels.arithmetic().name_with(placement.precision.rounding(false)),
             kernels = kernels.name(),
             threads = placement.threads,
             "loading {}",
@@ -122,6 +127,7 @@ impl ModelArgs {
             revision: self.revision.clone(),
             chat_template: self.chat_template.clone(),
             max_image_pixels: self.max_image_pixels.map(|pixels| pixels.get().into()),
+            precision: placement.precision,
             random_weights: self.random_weights,
             check_size: weights_must_fit(&*kernels, self.gpu_memory_fraction)?,
         };

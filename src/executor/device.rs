@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 
 use crate::kernels::check::Guard;
-use crate::kernels::{self, Kernels, Precision};
+use crate::kernels::{self, Arithmetic, Kernels, Precision};
 
 /// With no type asked for, a device takes the first of these that it has tuned kernels for.
-const FASTEST_FIRST: [Precision; 2] = [Precision::Int8, Precision::Float(DType::BF16)];
+const FASTEST_FIRST: [Arithmetic; 2] = [Arithmetic::Int8, Arithmetic::Float(DType::BF16)];
 
 /// The defaults for one kind of device.
 pub struct Profile {
@@ -22,7 +22,8 @@ pub struct Profile {
     pub client_counts: &'static [usize],
     /// The type in which candle's own operations are fastest.
     portable_dtype: DType,
-    has_int8: bool,
+    /// How rounded weights are multiplied.
+    rounded: Arithmetic,
 }
 
 const CPU: Profile = Profile {
@@ -31,7 +32,7 @@ const CPU: Profile = Profile {
     step_tiles: 1,
     client_counts: &[1, 8],
     portable_dtype: DType::F32,
-    has_int8: true,
+    rounded: Arithmetic::Int8,
 };
 
 const CUDA: Profile = Profile {
@@ -40,7 +41,7 @@ const CUDA: Profile = Profile {
     step_tiles: 16,
     client_counts: &[1, 8, 64],
     portable_dtype: DType::BF16,
-    has_int8: false,
+    rounded: Arithmetic::Float(DType::BF16),
 };
 
 impl Profile {
@@ -78,8 +79,7 @@ impl FromStr for DeviceChoice {
 /// Where and in what type the user wants a model to run.
 pub struct Placement {
     pub device: DeviceChoice,
-    /// With none, the fastest type.
-    pub precision: Option<Precision>,
+    pub precision: Precision,
     pub threads: usize,
 }
 
@@ -88,9 +88,8 @@ impl Placement {
         let cuda = |index| {
             kernels::open_cuda(index).with_context(|| format!("cannot open CUDA device {index}"))
         };
-        let may_use_cuda = cfg!(feature = "cuda") && self.precision != Some(Precision::Int8);
         match self.device {
-            DeviceChoice::Auto if may_use_cuda => Ok(cuda(0).unwrap_or_else(|error| {
+            DeviceChoice::Auto if cfg!(feature = "cuda") => Ok(cuda(0).unwrap_or_else(|error| {
                 tracing::warn!("using the CPU: {error:#}");
                 Device::Cpu
             })),
@@ -99,20 +98,25 @@ impl Placement {
         }
     }
 
+    /// `None` if the fastest is wanted.
+    pub fn arithmetic(&self, device: &Device) -> Result<Option<Arithmetic>> {
+        Ok(match self.precision {
+            Precision::Fastest => None,
+            Precision::Float(dtype) => Some(Arithmetic::Float(dtype)),
+            Precision::Rounded(_) => Some(Profile::of(device)?.rounded),
+        })
+    }
+
     /// `name` is the value of `--kernels`. Tuned kernels are checked as the model loads.
     pub fn kernels(&self, name: &str) -> Result<Arc<dyn Kernels>> {
         let device = self.open()?;
         let profile = Profile::of(&device)?;
-        ensure!(
-            profile.has_int8 || self.precision != Some(Precision::Int8),
-            "--dtype int8 needs --device cpu"
-        );
+        let wanted = self.arithmetic(&device)?;
         if name != "portable" {
-            let precisions =
-                self.precision.as_ref().map_or(&FASTEST_FIRST[..], std::slice::from_ref);
+            let candidates = wanted.as_ref().map_or(&FASTEST_FIRST[..], std::slice::from_ref);
             let mut tuned = Vec::new();
-            for &precision in precisions {
-                tuned.extend(kernels::tuned(&device, precision, self.threads)?);
+            for &arithmetic in candidates {
+                tuned.extend(kernels::tuned(&device, arithmetic, self.threads)?);
             }
             if let Some(chosen) =
                 tuned.iter().find(|kernels| name == "auto" || name == kernels.name())
@@ -124,13 +128,13 @@ impl Placement {
             ensure!(
                 name == "auto",
                 "this device has no {name} kernels for {}. It has: {}",
-                Vec::from_iter(precisions.iter().map(|precision| precision.name())).join(" or "),
+                Vec::from_iter(candidates.iter().map(|arithmetic| arithmetic.name())).join(" or "),
                 Vec::from_iter(names).join(", ")
             );
         }
-        Ok(match self.precision {
-            Some(Precision::Int8) => kernels::portable_int8(),
-            Some(Precision::Float(dtype)) => kernels::portable(device, dtype),
+        Ok(match wanted {
+            Some(Arithmetic::Int8) => kernels::portable_int8(),
+            Some(Arithmetic::Float(dtype)) => kernels::portable(device, dtype),
             None => kernels::portable(device, profile.portable_dtype),
         })
     }

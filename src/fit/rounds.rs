@@ -193,7 +193,7 @@ impl Rounds<'_> {
             model: model.name.clone(),
             provenance: BTreeMap::from_iter(
                 [
-                    (FINGERPRINT.into(), model.fingerprint.clone()),
+                    (FINGERPRINT.into(), model.fingerprint.to_string()),
                     (PHOTOS.into(), digests.join(" ")),
                     ("method".into(), method.into()),
                     ("rounds".into(), self.count.to_string()),

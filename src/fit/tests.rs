@@ -10,7 +10,7 @@ use super::rewards::Spotter;
 use super::rounds::LEARNING_RATE;
 use super::*;
 use crate::eval::benchmarks::{Chair, Reader};
-use crate::kernels::{self, BLOCK_TOKENS, Kernels, Logprobs, Precision, Segment, differentiable};
+use crate::kernels::{self, Arithmetic, BLOCK_TOKENS, Kernels, Logprobs, Segment, differentiable};
 use crate::labels::{Labels, Objects};
 use crate::model::{self, Batch, Options};
 use crate::prompt::{Detail, Message, Picture, Prompter, unpack_picture};
@@ -25,7 +25,7 @@ fn portable() -> Arc<dyn Kernels> {
 }
 
 fn all_kernels() -> Vec<Arc<dyn Kernels>> {
-    let tuned = kernels::tuned(&Device::Cpu, Precision::Float(DType::F32), 1).unwrap();
+    let tuned = kernels::tuned(&Device::Cpu, Arithmetic::Float(DType::F32), 1).unwrap();
     [vec![portable()], tuned].concat()
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result};
 
 use super::portable::Portable;
-use super::{Kernels, Precision};
+use super::{Arithmetic, Kernels};
 
 /// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -29,17 +29,17 @@ pub fn memory(_: &Device) -> Result<Option<Memory>> {
     Ok(None)
 }
 
-/// The tuned kernels that `device` can run at `precision`, fastest first, and unchecked.
+/// The tuned kernels that `device` can run at `arithmetic`, fastest first, and unchecked.
 pub fn tuned(
     device: &Device,
-    precision: Precision,
+    arithmetic: Arithmetic,
     threads: usize,
 ) -> Result<Vec<Arc<dyn Kernels>>> {
-    match (device, precision, threads) {
+    match (device, arithmetic, threads) {
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-        (Device::Cpu, ..) => Ok(super::cpu::available(precision, threads)?.collect()),
+        (Device::Cpu, ..) => Ok(super::cpu::available(arithmetic, threads)?.collect()),
         #[cfg(feature = "cuda")]
-        (Device::Cuda(gpu), Precision::Float(dtype @ (DType::BF16 | DType::F16)), _) => {
+        (Device::Cuda(gpu), Arithmetic::Float(dtype @ (DType::BF16 | DType::F16)), _) => {
             Ok(vec![super::cuda::kernels(super::cuda::hardware::Hardware::new(gpu)?, dtype)])
         }
         _ => Ok(Vec::new()),

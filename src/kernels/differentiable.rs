@@ -10,8 +10,8 @@ use candle_core::{
 
 use super::portable::Scan;
 use super::{
-    Activation, Affine, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Precision,
-    Projection, Recurrence, RecurrenceWeights, WindowAttention,
+    Activation, Affine, Arithmetic, Bits, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights,
+    Projection, Recurrence, RecurrenceWeights, Weight, WindowAttention,
 };
 
 /// `inner` does the products of both the forward and the backward pass, so each weight is held a
@@ -76,7 +76,12 @@ struct Differentiable(Arc<dyn Kernels>);
 
 impl Differentiable {
     fn product(&self, affine: Affine) -> Result<Product> {
-        let transposed = Affine { weight: affine.weight.t()?.contiguous()?, bias: None };
+        let mut weight = Weight::Floats(affine.weight.floats()?.t()?.contiguous()?);
+        // A model that only fits quantised has no room for a copy in floats.
+        if affine.weight.quantized().is_some() {
+            weight = self.arithmetic().rounded(weight, Bits::Eight)?;
+        }
+        let transposed = Affine { weight, bias: None };
         let load = |affine| self.0.linear(Projection::Dense(affine, Activation::Identity));
         Ok(Product { forward: load(affine)?, backward: load(transposed)?.into() })
     }
@@ -95,8 +100,8 @@ impl Kernels for Differentiable {
         self.0.storage_dtype()
     }
 
-    fn precision(&self) -> Precision {
-        self.0.precision()
+    fn arithmetic(&self) -> Arithmetic {
+        self.0.arithmetic()
     }
 
     fn activation_dtype(&self) -> DType {

@@ -13,9 +13,11 @@ pub mod cuda;
 mod devices;
 mod differentiable;
 mod portable;
+mod precision;
 mod recurrence;
 mod sampling;
 mod transfer;
+mod weight;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,12 +27,14 @@ use candle_core::{DType, Device, Result, Tensor};
 pub use devices::{Memory, memory, open_cuda, portable, portable_int8, tuned};
 pub use differentiable::differentiable;
 pub use portable::{Continuation, OpenAttention, Push, nudge};
+pub use precision::{Arithmetic, Bits, Precision};
 pub use recurrence::{Recurrence, RecurrenceShape, RecurrenceWeights, Span, StateId, States};
 pub use sampling::{
     Adjustments, Bias, Draw, Drawn, Filters, Logprobs, Penalty, Pick, Sampler, Scored, best,
     is_in_mask, likeliest, log_softmax,
 };
 pub use transfer::{Pending, moved};
+pub use weight::{Form, GROUP, Grid, Quantized, Weight};
 
 /// Tokens in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
@@ -50,8 +54,8 @@ pub trait Kernels: Send + Sync {
     /// The type of the KV cache, and of the weights that are not quantised.
     fn storage_dtype(&self) -> DType;
 
-    fn precision(&self) -> Precision {
-        Precision::Float(self.storage_dtype())
+    fn arithmetic(&self) -> Arithmetic {
+        Arithmetic::Float(self.storage_dtype())
     }
 
     /// The type of the tensors that pass between operations.
@@ -80,7 +84,8 @@ pub trait Kernels: Send + Sync {
         self.upload(&Tensor::from_vec(values.into_flattened(), ((), 3), &Device::Cpu)?)
     }
 
-    /// Takes weights from host memory, in any float type, into the form that multiplies fastest.
+    /// Takes weights into the layout that multiplies fastest. Quantised ones that it has no product
+    /// for are taken as floats.
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>>;
 
     fn norm(&self, weights: NormWeights) -> Result<Box<dyn Norm>>;
@@ -102,23 +107,6 @@ pub trait Kernels: Send + Sync {
 
     fn sampler(&self, _vocabulary: usize) -> Result<Box<dyn Sampler>> {
         Ok(Box::new(sampling::OnHost))
-    }
-}
-
-/// What `--dtype` chooses.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Precision {
-    Float(DType),
-    /// Products quantise both their sides. Only CPUs have it.
-    Int8,
-}
-
-impl Precision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Float(dtype) => dtype.as_str(),
-            Self::Int8 => "int8",
-        }
     }
 }
 
@@ -147,11 +135,25 @@ impl Operation {
     }
 }
 
-/// `weight·x + bias`, with the weight stored as `[outputs, inputs]`.
+/// `weight·x + bias`
 #[derive(Clone)]
 pub struct Affine {
-    pub weight: Tensor,
+    pub weight: Weight,
     pub bias: Option<Tensor>,
+}
+
+impl Affine {
+    pub fn outputs(&self) -> Result<usize> {
+        Ok(self.weight.dims()?.0)
+    }
+
+    /// `pick` chooses or reorders outputs, along the first dimension of any tensor.
+    pub fn rows(&self, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(Self {
+            bias: self.bias.as_ref().map(&pick).transpose()?,
+            weight: self.weight.rows(pick)?,
+        })
+    }
 }
 
 /// A product, and what is fused into it.
@@ -163,6 +165,27 @@ pub enum Projection {
         gate: Affine,
         up: Affine,
     },
+}
+
+impl Projection {
+    pub fn parts(&self) -> Vec<&Affine> {
+        match self {
+            Self::Dense(dense, _) => vec![dense],
+            Self::Gated { gate, up } => vec![gate, up],
+        }
+    }
+
+    pub fn map(self, change: impl Fn(Affine) -> Result<Affine>) -> Result<Self> {
+        Ok(match self {
+            Self::Dense(dense, activation) => Self::Dense(change(dense)?, activation),
+            Self::Gated { gate, up } => Self::Gated { gate: change(gate)?, up: change(up)? },
+        })
+    }
+
+    /// Each part's weights, if all are quantised alike.
+    pub fn quantized(&self) -> Option<Vec<&Quantized>> {
+        Weight::of_one_form(&Vec::from_iter(self.parts().iter().map(|part| &part.weight)))
+    }
 }
 
 /// Deserialised from the names that transformers' configs use.

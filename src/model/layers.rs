@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 
 use super::files::Weights;
 use super::hook::{LayerOutput, TowerHook};
-use crate::kernels::{Activation, Affine, Kernels, Linear, Norm, NormWeights, Projection};
+use crate::kernels::{Activation, Affine, Kernels, Linear, Norm, NormWeights, Projection, Weight};
 
 /// Puts a tensor on the device, in the type of the activations.
 pub fn place(tensor: Tensor, kernels: &dyn Kernels) -> candle_core::Result<Tensor> {
@@ -14,9 +14,8 @@ pub fn place(tensor: Tensor, kernels: &dyn Kernels) -> candle_core::Result<Tenso
 
 /// A linear layer's weight, and its bias if it has one.
 pub fn affine(weights: &Weights, inputs: usize) -> Result<Affine> {
-    let [outputs, _] = weights.dims("weight")?;
-    let bias = weights.bias(outputs)?;
-    Ok(Affine { weight: weights.get("weight", &[outputs, inputs])?, bias })
+    let weight = weights.matrix(inputs)?;
+    Ok(Affine { bias: weights.bias(weight.dims()?.0)?, weight })
 }
 
 /// Joins `parts` into one product, which gives their outputs one after another.
@@ -27,7 +26,7 @@ pub fn join(parts: &[Affine]) -> Result<Affine> {
         "a layer has only some of its biases"
     );
     Ok(Affine {
-        weight: Tensor::cat(&Vec::from_iter(parts.iter().map(|part| &part.weight)), 0)?,
+        weight: Weight::join(&Vec::from_iter(parts.iter().map(|part| &part.weight)))?,
         bias: (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?,
     })
 }
@@ -39,9 +38,14 @@ pub fn linear(
     outputs: usize,
     activation: Activation,
 ) -> Result<Box<dyn Linear>> {
-    let [height, _] = weights.dims("weight")?;
-    ensure!(height == outputs, "a layer has {height} outputs, where {outputs} would fit the rest");
-    Ok(weights.kernels().linear(Projection::Dense(affine(&weights, inputs)?, activation))?)
+    let dense = affine(&weights, inputs)?;
+    let height = dense.outputs()?;
+    ensure!(
+        height == outputs,
+        "`{}` has {height} outputs, where {outputs} would fit the rest",
+        weights.name()
+    );
+    weights.product(Projection::Dense(dense, activation))
 }
 
 pub fn norm(weights: Weights, width: usize, eps: f32) -> Result<Box<dyn Norm>> {
@@ -78,18 +82,18 @@ impl Mlp {
         activation: Activation,
     ) -> Result<Self> {
         let part = |name: &str| affine(&weights.at(name), inputs);
-        let (expand, hidden) = if weights.has("gate_proj") {
-            let gate = part("gate_proj")?;
-            let up = part("up_proj")?;
-            ensure!(gate.weight.dims() == up.weight.dims(), "a gate does not fit its partner");
-            let hidden = up.weight.dim(0)?;
-            (Projection::Gated { gate, up }, hidden)
+        let expand = if weights.has("gate_proj") {
+            let (gate, up) = (part("gate_proj")?, part("up_proj")?);
+            ensure!(gate.outputs()? == up.outputs()?, "a gate does not fit its partner");
+            Projection::Gated { gate, up }
         } else {
-            (Projection::Dense(part("fc1")?, activation), weights.dims::<2>("fc1.weight")?[0])
+            Projection::Dense(part("fc1")?, activation)
         };
+        let hidden = expand.parts()[0].outputs()?;
         Ok(Self {
-            expand: weights.kernels().linear(expand)?,
-            contract: linear(weights.at("fc2"), hidden, outputs, Activation::Identity)?,
+            expand: weights.product(expand)?,
+            // Its inputs have the largest outliers, which magnify each error in the weights.
+            contract: linear(weights.at("fc2").sensitive(), hidden, outputs, Activation::Identity)?,
         })
     }
 
@@ -144,7 +148,7 @@ impl Layer {
     pub fn attending(weights: &Weights, shape: LayerShape, qkv: Affine) -> Result<Self> {
         let LayerShape { width, heads, kv_heads, head_dim, .. } = shape;
         ensure!(
-            qkv.weight.dim(0)? == (heads + 2 * kv_heads) * head_dim,
+            qkv.outputs()? == (heads + 2 * kv_heads) * head_dim,
             "its attention's weights do not fit {heads} heads of {head_dim}"
         );
         let output =
@@ -162,9 +166,7 @@ impl Layer {
         let LayerShape { width, activation, .. } = shape;
         Ok(Self {
             attention_norm: shape.norm(weights.at("norm1"), width)?,
-            attention_in: weights
-                .kernels()
-                .linear(Projection::Dense(input, Activation::Identity))?,
+            attention_in: weights.product(Projection::Dense(input, Activation::Identity))?,
             attention_out: output,
             mlp_norm: shape.norm(weights.at("norm2"), width)?,
             mlp: Mlp::load(weights.at("mlp"), width, width, activation)?,
@@ -224,9 +226,8 @@ fn qkv(weights: &Weights, LayerShape { width, heads, .. }: LayerShape) -> Result
     if !weights.has("qkv_by_head") {
         return join(&[part("q_proj")?, part("k_proj")?, part("v_proj")?]);
     }
-    let Affine { weight, bias } = part("qkv_by_head")?;
-    let by_part = |all: Tensor| all.reshape((heads, 3, ()))?.transpose(0, 1)?.reshape(all.shape());
-    Ok(Affine { weight: by_part(weight)?, bias: bias.map(by_part).transpose()? })
+    let by_part = |all: &Tensor| all.reshape((heads, 3, ()))?.transpose(0, 1)?.reshape(all.shape());
+    Ok(part("qkv_by_head")?.rows(by_part)?)
 }
 
 /// From the names that transformers gives the parts of a Llama, CLIP or SigLIP layer.

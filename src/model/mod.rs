@@ -3,6 +3,7 @@
 mod decoder;
 mod families;
 mod files;
+mod fingerprint;
 mod hook;
 mod layers;
 mod rope;
@@ -19,13 +20,14 @@ use candle_core::{DType, Device, Result, Tensor};
 use image::RgbImage;
 
 use crate::kernels::{
-    BLOCK_TOKENS, BlockId, CacheShape, Continuation, Kernels, KvCache, Part, Sampler, Segment,
-    StateId, States,
+    BLOCK_TOKENS, BlockId, CacheShape, Continuation, Kernels, KvCache, Part, Precision, Sampler,
+    Segment, StateId, States,
 };
 use crate::prompt::{Position, Prompt, Prompter, Tile};
 use decoder::Decoder;
 use families::Family;
 pub use files::Archive;
+use fingerprint::Fingerprint;
 pub use hook::{HiddenStates, Hook, Hooked, LayerOutput, Notes, TowerHook};
 use source::Source;
 
@@ -38,6 +40,7 @@ pub struct Options {
     pub chat_template: Option<PathBuf>,
     /// For models that read a picture at its own size.
     pub max_image_pixels: Option<u64>,
+    pub precision: Precision,
     /// Reads `config.json` alone, and makes up the rest. This is for timing: the model runs as fast
     /// as the real one.
     pub random_weights: bool,
@@ -49,6 +52,8 @@ pub type SizeCheck = Box<dyn Fn(u64) -> anyhow::Result<()>>;
 
 pub struct Model {
     pub identity: Identity,
+    /// The value of `--dtype` that loads it as it is.
+    pub dtype_name: &'static str,
     kernels: Arc<dyn Kernels>,
     decoder: Decoder,
     encoder: Box<dyn ImageEncoder>,
@@ -59,8 +64,7 @@ pub struct Model {
 pub struct Identity {
     /// The hub name or folder that it was loaded by.
     pub name: String,
-    /// A hash of some of its weights, which recognises a copy under another name.
-    pub fingerprint: String,
+    pub fingerprint: Fingerprint,
     /// The checkpoint's files that loading used.
     pub files: Vec<PathBuf>,
     /// The KV cache's shape, which leaves out any recurrent layers.
@@ -164,6 +168,7 @@ pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Mod
         );
         let fingerprint = decoder.fingerprint.clone();
         let shape = decoder.cache_shape();
+        let dtype_name = kernels.arithmetic().name_with(source.rounding());
         let identity = Identity {
             name: options.name.clone(),
             fingerprint,
@@ -173,7 +178,7 @@ pub fn load(options: &Options, kernels: Arc<dyn Kernels>) -> anyhow::Result<(Mod
             width: decoder.width,
             tower: encoder.shape(),
         };
-        Ok((Model { identity, kernels, decoder, encoder }, prompter))
+        Ok((Model { identity, dtype_name, kernels, decoder, encoder }, prompter))
     };
     load().with_context(|| format!("cannot load the model `{}`", options.name))
 }

@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::files::{Archive, Checkpoint, Renames, Weights};
+use super::files::{Archive, Checkpoint, Format, Renames, Weights};
 use super::layers::TRANSFORMERS_NAMES;
 use super::vision::VitConfig;
 use super::{Options, decoder, stand_in};
-use crate::kernels::Kernels;
+use crate::kernels::{Bits, Kernels};
 use crate::prompt::{ChatTemplate, SpecialTokens, Vocabulary};
 use crate::storage::files::{read_json, read_with};
 
@@ -19,13 +19,20 @@ pub struct Source<'a> {
     pub checkpoint: Checkpoint,
     pub options: &'a Options,
     pub config: Value,
+    /// How the checkpoint is quantised, if it is.
+    format: Option<Format>,
     kernels: Arc<dyn Kernels>,
 }
 
 impl<'a> Source<'a> {
     pub fn open(options: &'a Options, kernels: Arc<dyn Kernels>) -> Result<Self> {
         let checkpoint = Checkpoint::open(&options.name, options.revision.as_deref())?;
-        Ok(Self { config: checkpoint.json("config.json")?, checkpoint, options, kernels })
+        let config = checkpoint.config()?;
+        Ok(Self { format: Format::of(&config)?, config, checkpoint, options, kernels })
+    }
+
+    pub fn rounding(&self) -> Option<Bits> {
+        self.options.precision.rounding(self.format.is_some())
     }
 
     /// The object at a JSON pointer of the config. `defaults` fill in the keys that it leaves out
@@ -43,18 +50,16 @@ impl<'a> Source<'a> {
     /// This is the large download, so a family reads and checks everything else first.
     pub fn weights(&self, text: &decoder::Config, renames: &Renames) -> Result<Weights> {
         text.check()?;
-        let weights = if self.options.random_weights {
-            Weights::new(
-                vec![Archive::of_noise(stand_in::tensors(&self.config, text)?)],
-                &[],
-                self.kernels.clone(),
-            )
+        let (archives, renames, format) = if self.options.random_weights {
+            (vec![Archive::of_noise(stand_in::tensors(&self.config, text)?)], Vec::new(), None)
         } else {
             let files = self.checkpoint.weight_files()?;
             let archives = files.iter().map(|file| Archive::open(file)).collect::<Result<_>>()?;
             let renames = [renames, &TRANSFORMERS_NAMES, &VitConfig::RENAMES].concat();
-            Weights::new(archives, &renames, self.kernels.clone())
+            (archives, renames, self.format.clone())
         };
+        let weights =
+            Weights::new(archives, &renames, format, self.rounding(), self.kernels.clone());
         if let Some(check) = &self.options.check_size {
             check(weights.bytes())?;
         }

@@ -164,5 +164,8 @@ impl Library {
 
 fn made_with(directions: &Directions, model: &Identity) -> bool {
     directions.model.eq_ignore_ascii_case(&model.name)
-        || directions.provenance.get(FINGERPRINT) == Some(&model.fingerprint)
+        || directions
+            .provenance
+            .get(FINGERPRINT)
+            .is_some_and(|stored| model.fingerprint.matches(stored))
 }

@@ -77,7 +77,7 @@ struct File {
 
 impl File {
     fn is_for(&self, model: &Identity) -> bool {
-        self.model.eq_ignore_ascii_case(&model.name) || self.weights == model.fingerprint
+        self.model.eq_ignore_ascii_case(&model.name) || model.fingerprint.matches(&self.weights)
     }
 
     fn over(&self, base: Calibration) -> Calibration {
@@ -133,7 +133,7 @@ impl Calibration {
         let file = File {
             format_version: FORMAT_VERSION,
             model: model.name.clone(),
-            weights: model.fingerprint.clone(),
+            weights: model.fingerprint.to_string(),
             objects: self.objects,
             details: Some(self.details),
             fields: Some(self.fields),

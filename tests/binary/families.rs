@@ -244,10 +244,6 @@ fn a_checkpoint_that_cannot_run_is_named_before_its_weights_are_read() {
     for (changes, causes) in [
         (json!({"model_type": "qwen3_vl_moe"}), ["its architecture is `qwen3_vl_moe`", supported]),
         (
-            json!({"quantization_config": {"quant_method": "awq"}}),
-            ["quantised with awq", supported],
-        ),
-        (
             json!({"text_config": {"model_type": "mistral"}}),
             ["another decoder or tower", supported],
         ),

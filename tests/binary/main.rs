@@ -33,6 +33,7 @@ mod outputs;
 mod pictures;
 mod probes;
 mod prompts;
+mod quantized;
 mod real_model;
 mod recurrent;
 mod responses;

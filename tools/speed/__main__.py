@@ -36,7 +36,7 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("photos", type=Path, help="a folder with 40 JPEGs of 640 x 480, and 15 more a round")
     add("--pti", type=Path, default=Path("target/release/pti"))
-    add("--dtype", default="int8")
+    add("--dtype", nargs="+", default=["int8"])
     add("--kernels", default="auto", help="forces one of our paths")
     add("--pytorch", action="store_true", help="needs torch, torchvision and transformers")
     add("--openvino", action="store_true", help="needs those, and openvino and nncf")
@@ -57,7 +57,8 @@ def find_photos(folder: Path, count: int) -> list[Path]:
 def start(args: argparse.Namespace, earlier: list[Path], stack: contextlib.ExitStack) -> list[Side]:
     samples = earlier[:CALIBRATION_PHOTOS]
     command = [str(args.pti), "serve", "--kernels", args.kernels, "--threads", str(args.threads)]
-    served = [servers.ours(command, args.dtype, photos) for photos in [earlier, None]]
+    ours = itertools.product(args.dtype, [earlier, None])
+    served = [servers.ours(command, dtype, photos) for dtype, photos in ours]
     if args.llama:
         binary, files = args.llama
         served += [servers.llama(binary, files, dtype, args.threads) for dtype in ["q8_0", "q4_0"]]

@@ -36,7 +36,7 @@ def comparison(work: Work, side: Side, results: Results) -> str:
 
 def share_of_limit(work: Work, side: Side, results: Results, limits: Limits) -> str:
     best = limits.best(work, side.dtype.startswith("int8"))
-    if best is None:
+    if best is None or side.dtype.startswith("int4"):
         return ""
     return f"{times_better(work, median(results[work, side.name]), best):.0%}"
 

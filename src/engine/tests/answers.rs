@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{DType, Device};
 
-use super::{Cases, ROOMY, emulated, load};
+use super::{Cases, ROOMY, emulated, load, load_in};
 use crate::engine::{Beams, Ended, Engine, Request, Sampling, Stopping, Token};
 use crate::executor::{Executor, Limits};
 use crate::kernels::cuda::emulator::Emulator;
-use crate::kernels::{self, Kernels};
+use crate::kernels::{self, Bits, Kernels, Precision};
 use crate::methods::{Methods, Spec, Subject};
+use crate::model::Model;
 use crate::prompt::{Content, Message};
 
 struct Served {
@@ -25,7 +26,10 @@ impl Served {
     }
 
     fn on(kernels: Arc<dyn Kernels>, family: &str, limits: Limits) -> Self {
-        let (model, cases) = load(kernels, family);
+        Self::of(load(kernels, family), limits)
+    }
+
+    fn of((model, cases): (Model, Cases), limits: Limits) -> Self {
         let executor = Executor::new(model, limits).unwrap();
         let (engine, ended) = Engine::start(executor, cases.prompter.vocabulary.clone()).unwrap();
         Self { engine, ended, cases }
@@ -205,4 +209,27 @@ fn a_fault_fails_every_open_request_and_ends_the_engine() {
     assert!(served.engine.failure().to_string().contains("illegal memory access"));
     let error = served.ended.blocking_recv().unwrap().unwrap_err();
     assert!(error.to_string().contains("illegal memory access"));
+}
+
+#[test]
+fn rounded_weights_answer_as_their_floats_do_and_replay_graphs() {
+    for precision in [Bits::Four, Bits::Eight].map(Precision::Rounded) {
+        let gpu = Emulator::default();
+        let [actual, expected] =
+            [emulated(&gpu), kernels::portable(Device::Cpu, DType::F32)].map(|kernels| {
+                let served = Served::of(load_in(precision, kernels, "wide"), ROOMY);
+                let request = Request { stopping: Stopping::after(8), ..served.request("steered") };
+                gpu.take_traffic();
+                let [answer] = served.answers([with_logprobs(request)]);
+                let chosen = answer.iter().map(|token| token.logprobs.as_ref().unwrap().chosen);
+                (Vec::from_iter(chosen), gpu.take_traffic().replays_ahead)
+            });
+        assert!(actual.1 >= 5, "{} replays", actual.1);
+        for (actual, expected) in actual.0.into_iter().zip(expected.0) {
+            assert!(
+                actual.0 == expected.0 && (actual.1 - expected.1).abs() < 0.05,
+                "{actual:?} for {expected:?}"
+            );
+        }
+    }
 }

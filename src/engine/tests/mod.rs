@@ -14,9 +14,9 @@ use serde_json::Value;
 
 use super::{Request, Stopping};
 use crate::executor::Limits;
-use crate::kernels::Kernels;
 use crate::kernels::check::Guard;
 use crate::kernels::cuda::{self, emulator::Emulator};
+use crate::kernels::{Kernels, Precision};
 use crate::model::{self, Model, Options};
 use crate::prompt::{Content, Detail, Message, Picture, Prompter};
 use crate::steering::{Library, Settings};
@@ -55,9 +55,14 @@ fn emulated(gpu: &Emulator) -> Arc<dyn Kernels> {
 }
 
 fn load(kernels: Arc<dyn Kernels>, family: &str) -> (Model, Cases) {
+    load_in(Precision::Fastest, kernels, family)
+}
+
+fn load_in(precision: Precision, kernels: Arc<dyn Kernels>, family: &str) -> (Model, Cases) {
     let name = format!("{FIXTURES}/families/{family}");
     let (model, prompter) =
-        model::load(&Options { name: name.clone(), ..Options::default() }, kernels).unwrap();
+        model::load(&Options { name: name.clone(), precision, ..Options::default() }, kernels)
+            .unwrap();
     let directions =
         Library::load(&[format!("{name}/steer.safetensors").into()], &model.identity).unwrap();
     let by_name = read_json(Path::new(&format!("{name}.json"))).unwrap();

@@ -13,8 +13,8 @@ use super::sampling::sampling;
 use super::{Outcome, layers};
 use crate::kernels::devices::portable_beside;
 use crate::kernels::{
-    CacheShape, Gate, Kernels, KvCache, Linear, Lookup, Norm, NormWeights, Operation, Pending,
-    PixelValues, Precision, Projection, Recurrence, RecurrenceWeights, Sampler, WindowAttention,
+    Arithmetic, CacheShape, Gate, Kernels, KvCache, Linear, Lookup, Norm, NormWeights, Operation,
+    Pending, PixelValues, Projection, Recurrence, RecurrenceWeights, Sampler, WindowAttention,
 };
 
 pub struct Guard {
@@ -78,8 +78,8 @@ impl Kernels for Guard {
         self.tuned.activation_dtype()
     }
 
-    fn precision(&self) -> Precision {
-        self.tuned.precision()
+    fn arithmetic(&self) -> Arithmetic {
+        self.tuned.arithmetic()
     }
 
     fn spare_rows(&self) -> usize {
@@ -100,7 +100,10 @@ impl Kernels for Guard {
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {
         let tuned = self.tuned.linear(weights.clone());
-        let check = |kernels: &dyn Kernels| layers::product(kernels, &tuned, &weights, &[1, 13]);
+        // A GPU has another kernel for more quantised rows than a graph holds.
+        let has_second_kernel = weights.quantized().is_some() && self.device().is_cuda();
+        let rows: &[usize] = if has_second_kernel { &[1, 13, 257] } else { &[1, 13] };
+        let check = |kernels: &dyn Kernels| layers::product(kernels, &tuned, &weights, rows);
         if self.passes(format!("products of {}", layers::describe(&weights)), check) {
             return tuned;
         }
@@ -177,7 +180,7 @@ mod tests {
     /// A CPU's tuned kernels pass f32 between operations, and store bf16.
     #[test]
     fn a_cache_that_is_replaced_takes_no_more_memory() -> Result<()> {
-        for tuned in kernels::tuned(&Device::Cpu, Precision::Float(DType::BF16), 1)? {
+        for tuned in kernels::tuned(&Device::Cpu, Arithmetic::Float(DType::BF16), 1)? {
             let replacement = Guard::new(tuned).portable;
             let case = CacheCase { heads: 4, kv_heads: 2, head_dim: 8, context: 40 };
             assert!(cache(&*replacement, &case, &[]).iter().all(Outcome::passes));

@@ -3,7 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 
 use super::{ORACLE, Outcome, random, random_rotation, to_host, to_kernels, worst};
-use crate::kernels::{Affine, Kernels, Linear, NormWeights, Operation, Projection};
+use crate::kernels::{Affine, Form, Kernels, Linear, NormWeights, Operation, Projection};
 
 /// To keep the check quick, only this many of a product's first and last outputs are compared.
 const OUTPUTS_COMPARED: usize = 80;
@@ -24,7 +24,14 @@ pub fn describe(weights: &Projection) -> String {
         Projection::Dense(dense, activation) => (dense, format!("{activation:?}")),
         Projection::Gated { up, .. } => (up, "Gated".into()),
     };
-    format!("{:?}, {kind}{}", weight.dims(), if bias.is_some() { ", bias" } else { "" })
+    let (outputs, inputs) = weight.dims().unwrap_or_default();
+    let bias = if bias.is_some() { ", bias" } else { "" };
+    let form = match weights.quantized().map(|parts| parts[0].form) {
+        Some(Form { bits, is_transformed: true }) => format!(", {} transformed", bits.name()),
+        Some(Form { bits, .. }) => format!(", {}", bits.name()),
+        None => String::new(),
+    };
+    format!("[{outputs}, {inputs}], {kind}{bias}{form}")
 }
 
 /// `linear` was made from `weights`.
@@ -36,21 +43,14 @@ pub fn product(
 ) -> Outcome {
     let error = || {
         let linear = linear.as_ref().map_err(candle_core::Error::msg)?;
-        let (Projection::Dense(first, _) | Projection::Gated { up: first, .. }) = weights;
-        let (outputs, inputs) = first.weight.dims2()?;
+        let (outputs, inputs) = weights.parts()[0].weight.dims()?;
         let ends = (0..outputs).filter(|at| at.min(&(outputs - 1 - at)) < &OUTPUTS_COMPARED);
         let ends = Tensor::from_iter(ends.map(|at| at as u32), &Device::Cpu)?;
-        let narrow = |Affine { weight, bias }: &Affine| {
-            let rows = |all: &Tensor| all.contiguous()?.index_select(&ends, 0);
-            let weight = rows(weight)?.to_dtype(kernels.storage_dtype())?;
-            Result::Ok(Affine { weight, bias: bias.as_ref().map(rows).transpose()? })
-        };
-        let oracle = ORACLE.linear(match weights {
-            Projection::Dense(dense, activation) => Projection::Dense(narrow(dense)?, *activation),
-            Projection::Gated { gate, up } => {
-                Projection::Gated { gate: narrow(gate)?, up: narrow(up)? }
-            }
-        })?;
+        let oracle = ORACLE.linear(weights.clone().map(|part| {
+            let Affine { weight, bias } =
+                part.rows(|all| all.contiguous()?.index_select(&ends, 0))?;
+            Ok(Affine { weight: weight.floats()?.to_dtype(kernels.storage_dtype())?.into(), bias })
+        })?)?;
         let (mut actual, mut expected) = (Vec::new(), Vec::new());
         for (seed, &rows) in (0..).zip(row_counts) {
             let x = random(seed, &[rows, inputs], 2.0)?;

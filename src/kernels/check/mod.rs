@@ -13,7 +13,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Kernels, Operation, Precision, Rotation, moved};
+use super::{Arithmetic, Kernels, Operation, Rotation, moved};
 pub use guard::Guard;
 pub use survey::survey;
 
@@ -41,7 +41,7 @@ impl Outcome {
             Operation::Sampling => DType::F32,
             _ => kernels.storage_dtype(),
         };
-        let is_int8 = kernels.precision() == Precision::Int8
+        let is_int8 = kernels.arithmetic() == Arithmetic::Int8
             && matches!(operation, Operation::Product | Operation::TowerAttention);
         // This allows for about a dozen roundings. A wrong index or sign is off by about 1.
         let tolerance = match rounded_to {

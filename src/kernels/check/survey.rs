@@ -6,7 +6,7 @@ use super::cache::{CacheCase, cache};
 use super::recurrence::recurrence;
 use super::sampling::sampling;
 use super::{Outcome, layers, random};
-use crate::kernels::{Activation, Affine, Kernels, Projection, RecurrenceShape};
+use crate::kernels::{Activation, Affine, Bits, Kernels, Projection, RecurrenceShape, Weight};
 
 /// `large` adds the real models' shapes.
 pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
@@ -19,24 +19,48 @@ pub fn survey(kernels: &dyn Kernels, large: bool) -> Result<Vec<Outcome>> {
     // to be split among tasks.
     let every_height = Vec::from_iter(1..=13);
     let bands = vec![1, 301];
+    // A GPU has one kernel for several tiles of rows, and another way for more rows than a graph has.
+    let every_route = [&every_height[..], &[41, 257]].concat();
+    let [four, eight] = [Bits::Four, Bits::Eight].map(Some);
     let products = shapes(
-        vec![(1, 1, &every_height), (45, 70, &every_height)],
-        vec![(999, 300, &bands), (4096, 1024, &bands)],
+        vec![
+            (1, 1, None, &every_height),
+            (45, 70, None, &every_height),
+            (96, 21, four, &every_route),
+            (1088, 40, four, &every_route),
+            (160, 21, eight, &every_route),
+        ],
+        vec![
+            (999, 300, None, &bands),
+            (4096, 1024, None, &bands),
+            (4096, 1024, four, &bands),
+            (4096, 1024, eight, &bands),
+        ],
         large,
     );
-    for (inputs, outputs, rows) in products {
+    for (inputs, outputs, bits, rows) in products {
         let affine = |seed: u64| {
             let scale = 2.0 / usize::isqrt(inputs).next_power_of_two() as f32;
             let bias = (seed > 1).then(|| random(seed + 10, &[outputs], 1.0)).transpose()?;
-            Result::Ok(Affine { weight: random(seed + 20, &[outputs, inputs], scale)?, bias })
+            let mut weight = Weight::Floats(random(seed + 20, &[outputs, inputs], scale)?);
+            if let Some(bits) = bits {
+                weight = weight.rounded(bits)?;
+            }
+            Result::Ok(Affine { weight, bias })
         };
-        for weights in [
+        let mut projections = vec![
             Projection::Dense(affine(1)?, Activation::Identity),
-            Projection::Dense(affine(2)?, Activation::Gelu),
-            Projection::Dense(affine(3)?, Activation::GeluTanh),
-            Projection::Dense(affine(4)?, Activation::QuickGelu),
             Projection::Gated { gate: affine(5)?, up: affine(6)? },
-        ] {
+        ];
+        // An activation is the same code whatever the weights' form.
+        if bits.is_none() {
+            projections.extend([
+                Projection::Dense(affine(2)?, Activation::Gelu),
+                Projection::Dense(affine(3)?, Activation::GeluTanh),
+                Projection::Dense(affine(4)?, Activation::QuickGelu),
+            ]);
+        }
+        for weights in projections {
             outcomes.push(layers::product(
                 kernels,
                 &kernels.linear(weights.clone()),

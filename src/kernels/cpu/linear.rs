@@ -10,11 +10,11 @@ use half::{bf16, f16};
 use super::layout::{Element, Line, SIDE, each_line};
 use super::math;
 use super::memory::{Output, Pages, values};
-use super::multiplier::{Multiplier, Scale, Scratch};
+use super::multiplier::{Multiplier, Packer, Scale, Scratch};
 use super::paths::{InstructionSet, MOST_ROWS};
 use super::pool::Pool;
 use super::vector::Vector;
-use crate::kernels::{Activation, Affine, Linear, Projection};
+use crate::kernels::{Activation, Affine, Linear, Projection, Weight};
 
 /// The size of a *band*: the input rows that one task multiplies by each of its panels. A band has
 /// to stay in the L2 cache.
@@ -53,13 +53,37 @@ struct Product<'a, M: Multiplier> {
     output: &'a Output,
 }
 
+/// One matrix's panels, each with the scales of its outputs.
+pub type Panels<'a, M> = Vec<(&'a mut [<M as Multiplier>::Weights], &'a mut Line<f32>)>;
+
+impl<M: Packer> PackedLinear<M> {
+    pub fn of_floats(set: M::Set, pool: &Arc<Pool>, weights: &Projection) -> Result<Self> {
+        Self::new(set, pool, weights, |weight, panels| {
+            let matrix = weight.floats()?.contiguous()?;
+            let pack = match matrix.dtype() {
+                DType::BF16 => pack_weights::<M, bf16>,
+                DType::F16 => pack_weights::<M, f16>,
+                _ => pack_weights::<M, f32>,
+            };
+            pack(set, pool, &matrix, panels)
+        })
+    }
+}
+
 impl<M: Multiplier> PackedLinear<M> {
-    pub fn new(set: M::Set, pool: Arc<Pool>, weights: Projection) -> Result<Self> {
-        let (matrices, epilogue) = match weights {
-            Projection::Dense(dense, activation) => (vec![dense], Epilogue::Activate(activation)),
-            Projection::Gated { gate, up } => (vec![gate, up], Epilogue::Gate),
+    /// `pack` fills the panels of one matrix.
+    pub fn new(
+        set: M::Set,
+        pool: &Arc<Pool>,
+        weights: &Projection,
+        pack: impl Fn(&Weight, Panels<M>) -> Result<()>,
+    ) -> Result<Self> {
+        let epilogue = match weights {
+            Projection::Dense(_, activation) => Epilogue::Activate(*activation),
+            Projection::Gated { .. } => Epilogue::Gate,
         };
-        let (outputs, inputs) = matrices[0].weight.dims2()?;
+        let matrices = weights.parts();
+        let (outputs, inputs) = matrices[0].weight.dims()?;
         let mut biases = vec![Line::zeroed(); outputs.div_ceil(SIDE) * matrices.len()];
         let mut scales = biases.clone();
         let depth = inputs.div_ceil(M::DEPTH);
@@ -73,14 +97,9 @@ impl<M: Multiplier> PackedLinear<M> {
             }
             let panels =
                 panels.chunks_mut(depth).zip(&mut scales).skip(which).step_by(matrices.len());
-            let pack = match weight.dtype() {
-                DType::BF16 => pack_weights::<M, bf16>,
-                DType::F16 => pack_weights::<M, f16>,
-                _ => pack_weights::<M, f32>,
-            };
-            pack(set, &pool, &weight.contiguous()?, panels.collect())?;
+            pack(weight, panels.collect())?;
         }
-        Ok(Self { set, pool, inputs, outputs, panels, scales, biases, epilogue })
+        Ok(Self { set, pool: pool.clone(), inputs, outputs, panels, scales, biases, epilogue })
     }
 
     fn depth(&self) -> usize {
@@ -233,11 +252,11 @@ impl<M: Multiplier> Linear for PackedLinear<M> {
 }
 
 /// `S` is the type that `matrix` is stored in.
-fn pack_weights<M: Multiplier, S: Element>(
+fn pack_weights<M: Packer, S: Element>(
     set: M::Set,
     pool: &Pool,
     matrix: &Tensor,
-    panels: Vec<(&mut [M::Weights], &mut Line<f32>)>,
+    panels: Panels<M>,
 ) -> Result<()> {
     let inputs = matrix.dim(1)?;
     let matrix = &*values::<S>(matrix)?;

@@ -9,7 +9,7 @@ use super::vector::Vector;
 
 /// How far ahead the right side is fetched. Decoding is bound by memory, and the hardware's own
 /// prefetcher stops at each page.
-const PREFETCH_BYTES: usize = 4096;
+pub const PREFETCH_BYTES: usize = 4096;
 
 const CACHE_LINE_BYTES: usize = 64;
 
@@ -25,6 +25,7 @@ pub trait Operands<V: Vector> {
     type Left;
     type Right: 'static;
     const GROUP_BYTES: usize = 4;
+    const STEPS: usize = size_of::<Self::Right>() / (SIDE * Self::GROUP_BYTES);
     /// How many words of the left side one group is multiplied by, each in a pass of its own.
     const PASSES: usize = 1;
     /// Whether a register has room for the sum of only one piece. If so, each piece begins at
@@ -48,7 +49,14 @@ pub trait Operands<V: Vector> {
         unreachable!("these operands do not drain")
     }
 
-    unsafe fn drain(_total: V, _sum: V, _: &Self::Left) -> V {
+    /// What `drain` needs to know of a piece's columns, for a register of them from `first` on.
+    #[inline(always)]
+    unsafe fn factors(_: &Self::Right, _first: usize) -> [V; 2] {
+        // SAFETY: passed on to the caller.
+        unsafe { [V::splat(0.0); 2] }
+    }
+
+    unsafe fn drain(_total: V, _sum: V, _: &Self::Left, _factors: [V; 2]) -> V {
         unreachable!("these operands do not drain")
     }
 }
@@ -114,13 +122,22 @@ pub unsafe fn multiply<'a, V: Vector, O: Operands<V>, const ROWS: usize, const W
                 }
                 add_piece::<V, O, ROWS, WIDTH>(&mut held, lines, piece, first);
                 if O::DRAINS {
+                    let mut factors = [[V::splat(0.0); 2]; WIDTH];
+                    for column in 0..WIDTH {
+                        factors[column] = O::factors(piece, first + column * V::WORDS);
+                    }
                     for row in 0..ROWS {
                         let totals = registers::<V, WIDTH>(&mut sums[row], first);
                         for column in 0..WIDTH {
                             // Volatile, or the compiler would try to keep the totals in registers.
                             let total = &raw mut totals[column];
-                            let sum = held[row][column];
-                            total.write_volatile(O::drain(total.read_volatile(), sum, &lines[row]));
+                            let (before, sum) = (total.read_volatile(), held[row][column]);
+                            total.write_volatile(O::drain(
+                                before,
+                                sum,
+                                &lines[row],
+                                factors[column],
+                            ));
                         }
                     }
                 }
@@ -146,17 +163,16 @@ unsafe fn add_piece<V: Vector, O: Operands<V>, const ROWS: usize, const WIDTH: u
     piece: &O::Right,
     first: usize,
 ) {
-    let steps = const {
-        let steps = size_of::<O::Right>() / (SIDE * O::GROUP_BYTES);
+    const {
         assert!(align_of::<O::Right>() >= size_of::<V>() && align_of::<O::Left>() >= 4);
-        assert!(steps * O::PASSES * 4 <= size_of::<O::Left>());
-        steps
+        assert!(O::STEPS * SIDE * O::GROUP_BYTES <= size_of::<O::Right>());
+        assert!(O::STEPS * O::PASSES * 4 <= size_of::<O::Left>());
     };
     let register_bytes = V::WORDS * O::GROUP_BYTES;
     // With the passes as the outer loop, AVX2 need not keep a register once it is widened.
     for pass in 0..O::PASSES {
         for_each_step(
-            steps,
+            O::STEPS,
             O::IS_UNROLLED,
             #[inline(always)]
             |step| {
@@ -193,11 +209,14 @@ fn for_each_step(steps: usize, is_unrolled: bool, mut work: impl FnMut(usize)) {
     macro_rules! unrolled {
         ($($step:literal)+) => {{ $(work($step);)+ }};
     }
-    if is_unrolled && steps == 16 {
-        return unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-    }
-    for step in 0..steps {
-        work(step);
+    match (is_unrolled, steps) {
+        (true, 4) => unrolled!(0 1 2 3),
+        (true, 16) => unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15),
+        _ => {
+            for step in 0..steps {
+                work(step);
+            }
+        }
     }
 }
 

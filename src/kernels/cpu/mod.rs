@@ -4,12 +4,13 @@
 //! [`microkernel`] does the arithmetic of both products and attention. A [`Path`] picks its
 //! instructions. Everything around it is plain Rust, which the compiler vectorises inside
 //! `vectorized`. Activations stay in f32. In [`int8`], products run the same microkernel over
-//! integers, and the decoder's attention is as in bf16.
+//! integers, and the decoder's attention is as in bf16. Its weights may then come in [`int4`].
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
 mod attention;
 mod cache;
+mod int4;
 mod int8;
 mod layout;
 mod linear;
@@ -33,37 +34,37 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, WithDType};
 
 use super::{
-    CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Precision, Projection, Recurrence,
+    Arithmetic, CacheShape, Kernels, KvCache, Linear, Norm, NormWeights, Projection, Recurrence,
     RecurrenceWeights, WindowAttention,
 };
 #[cfg(target_arch = "aarch64")]
 use arm as architecture;
 use linear::PackedLinear;
-use multiplier::Multiplier;
+use multiplier::Packer;
 use paths::{InstructionSet, Path};
 use pool::Pool;
 #[cfg(target_arch = "x86_64")]
 use x86 as architecture;
 
-/// The kernels that this CPU can run at `precision`, fastest first.
+/// The kernels that this CPU can run at `arithmetic`, fastest first.
 pub fn available(
-    precision: Precision,
+    arithmetic: Arithmetic,
     threads: usize,
 ) -> Result<impl Iterator<Item = Arc<dyn Kernels>>> {
     let pool = Arc::new(Pool::new(threads)?);
     let paths = architecture::candidates(&pool);
-    Ok(paths.into_iter().flatten().filter(move |kernels| kernels.precision() == precision))
+    Ok(paths.into_iter().flatten().filter(move |kernels| kernels.arithmetic() == arithmetic))
 }
 
 /// `M` does the products with weights and any int8 attention, and `P` all else.
-struct Tuned<P, M: Multiplier = P> {
+struct Tuned<P, M: Packer = P> {
     name: &'static str,
     path: P,
     product_set: M::Set,
     pool: Arc<Pool>,
 }
 
-impl<P: Path, M: Multiplier> Tuned<P, M> {
+impl<P: Path, M: Packer> Tuned<P, M> {
     fn detect(name: &'static str, pool: &Arc<Pool>) -> Option<Arc<dyn Kernels>> {
         Some(Arc::new(Self {
             name,
@@ -74,13 +75,13 @@ impl<P: Path, M: Multiplier> Tuned<P, M> {
     }
 }
 
-impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
+impl<P: Path, M: Packer> Kernels for Tuned<P, M> {
     fn name(&self) -> &'static str {
         self.name
     }
 
-    fn precision(&self) -> Precision {
-        M::PRECISION
+    fn arithmetic(&self) -> Arithmetic {
+        M::ARITHMETIC
     }
 
     fn device(&self) -> &Device {
@@ -100,7 +101,12 @@ impl<P: Path, M: Multiplier> Kernels for Tuned<P, M> {
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(PackedLinear::<M>::new(self.product_set, self.pool.clone(), weights)?))
+        match M::of_nibbles(self.product_set, &self.pool, &weights)? {
+            Some(linear) => Ok(linear),
+            None => {
+                Ok(Box::new(PackedLinear::<M>::of_floats(self.product_set, &self.pool, &weights)?))
+            }
+        }
     }
 
     fn norm(&self, weights: NormWeights) -> Result<Box<dyn Norm>> {

@@ -1,12 +1,15 @@
 //! How a product with weights packs its two sides, and what its sums then mean.
 
+use std::sync::Arc;
+
 use bytemuck::{AnyBitPattern, Zeroable};
-use candle_core::WithDType;
+use candle_core::{Result, WithDType};
 
 use super::int8::Piece;
 use super::layout::{Line, SIDE, Square, for_each_part, pack_row};
 use super::paths::{InstructionSet, Path};
-use crate::kernels::Precision;
+use super::pool::Pool;
+use crate::kernels::{Arithmetic, Linear, Projection};
 
 /// Room for one transformed row. It is reused, to spare an allocation for each row.
 pub type Scratch = Vec<Piece>;
@@ -19,13 +22,9 @@ pub struct Scale {
     pub sum: i32,
 }
 
-pub trait Multiplier: Copy + Send + Sync + 'static {
-    const PRECISION: Precision;
+pub trait Multiplier: 'static {
     /// How many values of a row are packed together.
     const DEPTH: usize;
-    /// Whether each piece of an input row has its own quantisation step. Attention in int8 needs
-    /// that: with one step for a row, a large softmax weight would round the small ones to zero.
-    const HAS_STEP_FOR_EACH_PIECE: bool = false;
     type Set: InstructionSet;
     type Inputs: AnyBitPattern + Send + Sync;
     /// `DEPTH` weights for each of [`SIDE`] outputs.
@@ -41,15 +40,6 @@ pub trait Multiplier: Copy + Send + Sync + 'static {
         scratch: &mut Scratch,
     ) -> Scale;
 
-    /// Returns the scale of this output's weights.
-    fn pack_weights(
-        set: Self::Set,
-        panel: &mut [Self::Weights],
-        column: usize,
-        values: &[f32],
-        scratch: &mut Scratch,
-    ) -> f32;
-
     /// `sums = left · right`, for as many rows as `sums` has.
     fn product(
         set: Self::Set,
@@ -59,9 +49,30 @@ pub trait Multiplier: Copy + Send + Sync + 'static {
     );
 }
 
+/// A multiplier that takes its weights as floats.
+pub trait Packer: Multiplier + Send + Sync {
+    const ARITHMETIC: Arithmetic;
+    /// Whether each piece of an input row has its own quantisation step. Attention in int8 needs
+    /// that: with one step for a row, a large softmax weight would round the small ones to zero.
+    const HAS_STEP_FOR_EACH_PIECE: bool = false;
+
+    /// Returns the scale of this output's weights.
+    fn pack_weights(
+        set: Self::Set,
+        panel: &mut [Self::Weights],
+        column: usize,
+        values: &[f32],
+        scratch: &mut Scratch,
+    ) -> f32;
+
+    /// The product, on the same instruction set, for weights that come in four bits.
+    fn of_nibbles(_: Self::Set, _: &Arc<Pool>, _: &Projection) -> Result<Option<Box<dyn Linear>>> {
+        Ok(None)
+    }
+}
+
 /// Floats have no scales.
 impl<P: Path> Multiplier for P {
-    const PRECISION: Precision = Precision::Float(P::Right::DTYPE);
     const DEPTH: usize = SIDE;
     type Set = P;
     type Inputs = Line<P::Left>;
@@ -81,6 +92,20 @@ impl<P: Path> Multiplier for P {
     }
 
     #[inline(always)]
+    fn product(
+        path: P,
+        (left, _): (&[Self::Inputs], &[Scale]),
+        (right, _): (&[Self::Weights], &Line<f32>),
+        sums: &mut [Line<f32>],
+    ) {
+        path.multiply(left, right.iter(), sums);
+    }
+}
+
+impl<P: Path> Packer for P {
+    const ARITHMETIC: Arithmetic = Arithmetic::Float(P::Right::DTYPE);
+
+    #[inline(always)]
     fn pack_weights(
         _: P,
         panel: &mut [Self::Weights],
@@ -95,15 +120,5 @@ impl<P: Path> Multiplier for P {
             |step, part| panel[step].set_column(column, part),
         );
         1.0
-    }
-
-    #[inline(always)]
-    fn product(
-        path: P,
-        (left, _): (&[Self::Inputs], &[Scale]),
-        (right, _): (&[Self::Weights], &Line<f32>),
-        sums: &mut [Line<f32>],
-    ) {
-        path.multiply(left, right.iter(), sums);
     }
 }

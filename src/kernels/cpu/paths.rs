@@ -36,7 +36,7 @@ pub trait Path: InstructionSet {
     );
 }
 
-/// A way to multiply 8-bit integers of the form `O`.
+/// A way to multiply integers of the form `O`.
 pub trait IntegerPath<O: Operands<Self::Vector>>: InstructionSet {
     /// As [`Path::multiply`].
     fn multiply(self, left: &[O::Left], right: &[O::Right], sums: &mut [Line<f32>]);
@@ -93,14 +93,25 @@ macro_rules! float_path {
     };
 }
 
-/// The item of an [`IntegerPath`].
-macro_rules! integer_path {
-    ($operands:ty, $left:ty, $microkernels:tt) => {
-        #[inline(never)]
-        fn multiply(self, left: &[$left], right: &[Slab], sums: &mut [Line<f32>]) {
-            run_microkernel!(self, $operands, $microkernels, left, right.iter(), sums)
+/// An instruction set's [`IntegerPath`]s, for weights of eight bits and of four.
+macro_rules! integer_paths {
+    ($set:ty, $bytes:ty, $microkernels:tt) => {
+        integer_paths!(@one $set, $bytes, $microkernels);
+        integer_paths!(@one $set, Nibbles<$bytes>, $microkernels);
+    };
+    (@one $set:ty, $operands:ty, $microkernels:tt) => {
+        impl IntegerPath<$operands> for $set {
+            #[inline(never)]
+            fn multiply(
+                self,
+                left: &[<$operands as Operands<Self::Vector>>::Left],
+                right: &[<$operands as Operands<Self::Vector>>::Right],
+                sums: &mut [Line<f32>],
+            ) {
+                run_microkernel!(self, $operands, $microkernels, left, right.iter(), sums)
+            }
         }
     };
 }
 
-pub(super) use {features, float_path, integer_path, run_microkernel};
+pub(super) use {features, float_path, integer_paths, run_microkernel};

@@ -24,6 +24,11 @@ pub trait Vector: Copy {
     /// Adds the dot product of each word's four bytes, in integers. Those of `a` are signed.
     unsafe fn dot_quads(self, a: Self, b: Self) -> Self;
 
+    /// The low or the high four bits of each byte.
+    unsafe fn nibbles(self, high: bool) -> Self;
+
+    unsafe fn integers_as_floats(self) -> Self;
+
     /// The first or second bf16 of each word, as f32.
     unsafe fn widen(self, second: bool) -> Self;
 

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda::cudarc::driver::{
-    CudaFunction, CudaGraph, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys,
+    CudaContext, CudaFunction, CudaGraph, CudaModule, CudaSlice, CudaStream, DevicePtr,
+    DriverError, result, sys,
 };
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
@@ -15,6 +16,7 @@ use candle_core::{CudaDevice, DType, Device, Result, Storage, Tensor, bail};
 
 use super::gpu::{Driver, Replay};
 use super::launch::{Address, Gemm};
+use super::requirements;
 use super::staging::Staging;
 use crate::kernels::{Memory, Pending};
 
@@ -25,6 +27,11 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Opens a GPU with one stream, which every thread uses.
 pub fn open(ordinal: usize) -> Result<Device> {
+    let mut driver = 0;
+    // SAFETY: it writes one integer.
+    unsafe { sys::cuDriverGetVersion(&raw mut driver).result().w()? };
+    requirements::check_driver(driver as u32, sys::CUDA_VERSION)?;
+    requirements::check_capability(CudaContext::new(ordinal).w()?.compute_capability().w()?)?;
     // The default stream cannot be recorded.
     let device = Device::new_cuda_with_stream(ordinal)?;
     let gpu = device.as_cuda_device()?;

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
-use crate::kernels::Filters;
+use crate::kernels::{Bits, Filters};
 
 pub type Address = u64;
 pub const NULL: Address = 0;
@@ -39,6 +39,10 @@ arguments! {
     Finish { product: Address, bias: Address, residual: Address, out: Address, width: u32, activation: u32 }
     Attenuate { x: Address, gates: Address, width: u32, _pad: u32 }
     Gather { table: Address, indices: Address, out: Address, height: u32, width: u32 }
+    Transform { x: Address, factors: Address, out: Address, width: u32, _pad: u32 }
+    Levels { levels: Address, grids: Address, outputs: u32, groups: u32 }
+    Expand { matrix: Levels, out: Address }
+    Project { matrix: Levels, x: Address, out: Address, rows: u32, _pad: u32 }
     Recur {
         x: Address, spans: Address, states: Address,
         filters: Address, decay_rates: Address, step_biases: Address, scale: Address, out: Address,
@@ -112,6 +116,27 @@ impl Gather {
 impl Attenuate {
     pub fn over(self, rows: usize) -> Launch<Self> {
         by_rows("attenuate", rows, self.width as usize, self)
+    }
+}
+
+impl Transform {
+    pub fn over(self, rows: usize) -> Launch<Self> {
+        by_rows("transform", rows, self.width as usize / 2, self)
+    }
+}
+
+impl Expand {
+    pub fn of(self, bits: Bits) -> Launch<Self> {
+        let kernel = if bits == Bits::Four { "expand4" } else { "expand8" };
+        by_rows(kernel, self.matrix.outputs as usize, self.matrix.groups as usize, self)
+    }
+}
+
+impl Project {
+    pub fn of(self, bits: Bits) -> Launch<Self> {
+        let kernel = if bits == Bits::Four { "project4" } else { "project8" };
+        let grid = [self.matrix.outputs.div_ceil(16) as usize, self.rows.div_ceil(32) as usize, 1];
+        Launch { kernel, grid, threads: 8 * WARP, args: self }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tuned kernels for NVIDIA GPUs, in bf16 and f16 with f32 sums.
 //!
-//! The kernels are in `device/`, and products go to cuBLAS. All that touches a real GPU is behind
+//! The kernels are in `device/`, and products of floats go to cuBLAS. All that touches a real GPU is behind
 //! [`Driver`], so the tests run everything else, the kernels' source included, on an emulator.
 
 mod attention;
@@ -12,8 +12,10 @@ mod graphs;
 #[cfg(feature = "cuda")]
 pub mod hardware;
 mod launch;
+mod matrix;
 mod plan;
 mod recurrence;
+mod requirements;
 mod rows;
 mod sampler;
 #[cfg(feature = "cuda")]

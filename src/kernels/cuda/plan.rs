@@ -13,7 +13,7 @@ pub const SHEET: usize = 64;
 pub const NO_SLOT: u32 = u32::MAX;
 
 /// Larger batches get no graph, since their kernels run long enough to hide the cost of launches.
-const MOST_GRAPH_ROWS: usize = 256;
+pub const MOST_GRAPH_ROWS: usize = 256;
 
 const MOST_SPLITS: usize = 32;
 

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::gpu::Gpu;
-use super::launch::{Attenuate, Finish, Gather, Gemm, NULL, Normalize};
+use super::launch::{Attenuate, Finish, Gather, NULL, Normalize};
+use super::matrix::Matrix;
 use crate::kernels::{Activation, Affine, Gate, Linear, Lookup, Norm, NormWeights, Projection};
 
 /// Matches the enum `Activation` in the kernels' source, value for value.
@@ -21,53 +22,36 @@ enum Epilogue {
 
 pub struct Product {
     gpu: Arc<Gpu>,
-    /// In a gated product, the rows of `gate` are followed by those of `up`, so that one call
-    /// computes both.
-    weight: Tensor,
+    matrix: Matrix,
     bias: Option<Tensor>,
     epilogue: Epilogue,
 }
 
 impl Product {
     pub fn new(gpu: Arc<Gpu>, weights: Projection) -> Result<Self> {
-        let (parts, epilogue) = match weights {
-            Projection::Dense(dense, Activation::Identity) => (vec![dense], Epilogue::Identity),
-            Projection::Dense(dense, Activation::Gelu) => (vec![dense], Epilogue::Gelu),
-            Projection::Dense(dense, Activation::GeluTanh) => (vec![dense], Epilogue::GeluTanh),
-            Projection::Dense(dense, Activation::QuickGelu) => (vec![dense], Epilogue::QuickGelu),
-            Projection::Gated { gate, up } => (vec![gate, up], Epilogue::Gated),
+        let epilogue = match weights {
+            Projection::Dense(_, Activation::Identity) => Epilogue::Identity,
+            Projection::Dense(_, Activation::Gelu) => Epilogue::Gelu,
+            Projection::Dense(_, Activation::GeluTanh) => Epilogue::GeluTanh,
+            Projection::Dense(_, Activation::QuickGelu) => Epilogue::QuickGelu,
+            Projection::Gated { .. } => Epilogue::Gated,
         };
-        let join = |each: &dyn Fn(&Affine) -> Result<Tensor>| {
-            Tensor::cat(
-                &parts.iter().map(|part| gpu.place(&each(part)?)).collect::<Result<Vec<_>>>()?,
-                0,
-            )
+        let parts = weights.parts();
+        let bias = |part: &&Affine| match &part.bias {
+            Some(bias) => gpu.place(bias),
+            None => gpu.place(&Tensor::zeros(part.outputs()?, DType::F32, &Device::Cpu)?),
         };
-        let bias = |Affine { weight, bias }: &Affine| {
-            bias.clone()
-                .map_or_else(|| Tensor::zeros(weight.dim(0)?, DType::F32, weight.device()), Ok)
-        };
-        let bias = parts.iter().any(|part| part.bias.is_some()).then(|| join(&bias)).transpose()?;
-        Ok(Self { weight: join(&|part| Ok(part.weight.clone()))?, bias, epilogue, gpu })
+        let biases = || Tensor::cat(&parts.iter().map(bias).collect::<Result<Vec<_>>>()?, 0);
+        let bias = parts.iter().any(|part| part.bias.is_some()).then(biases).transpose()?;
+        Ok(Self { matrix: Matrix::new(&gpu, &weights)?, bias, epilogue, gpu })
     }
 }
 
 impl Linear for Product {
     fn forward(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let gpu = &self.gpu;
-        let rows = x.dim(0)?;
-        let (outputs, inputs) = self.weight.dims2()?;
-        let x = x.contiguous()?;
-        let product = gpu.output((rows, outputs), gpu.dtype)?;
-        // A row-major matrix is its transpose to cuBLAS, so `x · weightᵀ` is `weightᵀ · x`.
-        let a = gpu.address(&self.weight)?;
-        let b = gpu.matrix(&x, rows, inputs)?;
-        let c = gpu.address(&product)?;
-        // SAFETY: the sizes are those of the three tensors.
-        unsafe {
-            gpu.driver.multiply(Gemm { a, b, c, m: outputs, n: rows, k: inputs }, gpu.dtype)?
-        };
-
+        let product = self.matrix.multiply(gpu, &x.contiguous()?)?;
+        let (rows, outputs) = product.dims2()?;
         let out = match (self.epilogue, &self.bias, residual) {
             (Epilogue::Identity, None, None) => return Ok(product),
             (Epilogue::Gated, ..) => gpu.output((rows, outputs / 2), gpu.dtype)?,
@@ -76,7 +60,7 @@ impl Linear for Product {
         let width = out.dim(1)?;
         let residual = residual.map(Tensor::contiguous).transpose()?;
         let finish = Finish {
-            product: c,
+            product: gpu.address(&product)?,
             bias: gpu.optional(&self.bias)?,
             residual: residual
                 .as_ref()

@@ -19,7 +19,7 @@ pub struct Matrix {
 impl Product {
     pub fn new(kernels: &Portable, weights: Projection) -> Result<Self> {
         let matrix = |Affine { weight, bias }| {
-            let weight = kernels.place(weight)?;
+            let weight = kernels.place(weight.floats()?)?;
             let weight = if kernels.quantizes
                 && weight.dim(1)?.is_multiple_of(GgmlDType::Q8_0.block_size())
             {

@@ -15,7 +15,7 @@ use candle_nn::rotary_emb::rope_thd;
 
 use super::differentiable::with_gradient;
 use super::{
-    CacheShape, Gate, Kernels, KvCache, Linear, Norm, NormWeights, Precision, Projection,
+    Arithmetic, CacheShape, Gate, Kernels, KvCache, Linear, Norm, NormWeights, Projection,
     Recurrence, RecurrenceWeights, Rotation, WindowAttention,
 };
 
@@ -59,8 +59,8 @@ impl Kernels for Portable {
         self.dtype
     }
 
-    fn precision(&self) -> Precision {
-        if self.quantizes { Precision::Int8 } else { Precision::Float(self.dtype) }
+    fn arithmetic(&self) -> Arithmetic {
+        if self.quantizes { Arithmetic::Int8 } else { Arithmetic::Float(self.dtype) }
     }
 
     fn linear(&self, weights: Projection) -> Result<Box<dyn Linear>> {

@@ -56,7 +56,7 @@ impl Directions {
             let (layers, rows, width) = model.tower;
             let image = tensor("image", &[layers, rows, width])?;
             let text = tensor("text", &[model.depth, model.width])?;
-            if metadata(FINGERPRINT) != model.fingerprint {
+            if !model.fingerprint.matches(metadata(FINGERPRINT)) {
                 tracing::warn!(
                     "{} was made with another model, {:?}",
                     path.display(),
@@ -76,7 +76,7 @@ impl Directions {
         let metadata = [
             ("format_version", FORMAT),
             ("model", &model.name),
-            (FINGERPRINT, &model.fingerprint),
+            (FINGERPRINT, &model.fingerprint.to_string()),
             (PHOTOS, &self.photos.join(" ")),
         ];
         let metadata = HashMap::from(metadata.map(|(key, value)| (key.into(), value.into())));

@@ -37,7 +37,7 @@ impl Attention {
         }
         let part = |name: &str| affine(&attn.at(name), shape.width);
         let [queries, gates] = part_gates(&part("q_proj")?, shape)?;
-        let gates = weights.kernels().linear(Projection::Dense(gates, Activation::Identity))?;
+        let gates = weights.product(Projection::Dense(gates, Activation::Identity))?;
         attention.gating = Some((gates, weights.kernels().gate()));
         let qkv = join(&[queries, part("k_proj")?, part("v_proj")?])?;
         Ok((Layer::attending(weights, shape, qkv)?, attention))
@@ -92,7 +92,7 @@ impl Attention {
 fn part_gates(both: &Affine, shape: LayerShape) -> anyhow::Result<[Affine; 2]> {
     let LayerShape { heads, head_dim, .. } = shape;
     anyhow::ensure!(
-        both.weight.dim(0)? == 2 * heads * head_dim,
+        both.outputs()? == 2 * heads * head_dim,
         "its attention's weights do not fit {heads} gated heads of {head_dim}"
     );
     let half = |which: usize| {
@@ -101,8 +101,7 @@ fn part_gates(both: &Affine, shape: LayerShape) -> anyhow::Result<[Affine; 2]> {
             dims[0] /= 2;
             all.reshape((heads, 2, ()))?.narrow(1, which, 1)?.reshape(dims)
         };
-        let bias = both.bias.as_ref().map(rows).transpose()?;
-        Result::Ok(Affine { weight: rows(&both.weight)?, bias })
+        both.rows(rows)
     };
     Ok([half(0)?, half(1)?])
 }

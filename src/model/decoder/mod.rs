@@ -9,6 +9,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::files::Weights;
+use super::fingerprint::Fingerprint;
 use super::hook::LayerOutput;
 use super::layers::{Layer, LayerShape, place};
 use super::rope::Rope;
@@ -36,7 +37,7 @@ struct Context<'a> {
 }
 
 pub struct Decoder {
-    pub fingerprint: String,
+    pub fingerprint: Fingerprint,
     pub width: usize,
     pub vocab_size: usize,
     /// The shape of each recurrent layer.
@@ -56,22 +57,26 @@ impl Decoder {
     /// Reads `text.*` and `lm_head`. With no `lm_head`, the embeddings serve as one. `config` must
     /// have passed [`Config::check`].
     pub fn load(config: Config, checkpoint: &Weights) -> anyhow::Result<Self> {
+        let [vocab_size, width] = checkpoint.dims("text.embed_tokens.weight")?;
+        let checkpoint = checkpoint.for_decoder(width);
         let weights = checkpoint.at("text");
         let kernels = checkpoint.kernels().clone();
-        let [vocab_size, width] = weights.dims("embed_tokens.weight")?;
         let shape = config.layer_shape(width)?;
         let rope = config.make_rope(shape.head_dim)?;
         let first = (0..).find(|&index| config.recurrence_of(index).is_none());
         let first_attention = weights.at("layers").at(first.expect("one attends")).at("attn");
         let embeddings = weights.get("embed_tokens.weight", &[vocab_size, width])?;
         let head = match checkpoint.has("lm_head") {
-            true => checkpoint.get("lm_head.weight", &[vocab_size, width])?,
-            false => embeddings.clone(),
+            true => checkpoint.at("lm_head").matrix(width)?,
+            false => embeddings.clone().into(),
         };
+        anyhow::ensure!(head.dims()?.0 == vocab_size, "its `lm_head` does not fit its embeddings");
+        let values = if first_attention.has("qkv") { "qkv" } else { "v_proj" };
+        let values = first_attention.at(values).matrix(width)?.floats()?;
         let depth = config.num_hidden_layers;
         Ok(Self {
-            fingerprint: fingerprint(&first_attention, width)?,
-            head: kernels.linear(Projection::Dense(
+            fingerprint: Fingerprint::new(&values, &embeddings, checkpoint.is_quantized())?,
+            head: checkpoint.sensitive().product(Projection::Dense(
                 Affine { weight: head, bias: None },
                 Activation::Identity,
             ))?,
@@ -230,12 +235,4 @@ fn check_states(batch: &Batch, states: &States) -> Result<()> {
         bail!("a state is outside the cache");
     }
     Ok(())
-}
-
-/// A hash of the first attention's value weights, which fine-tuning changes even with an adapter.
-fn fingerprint(attention: &Weights, width: usize) -> anyhow::Result<String> {
-    let name = if attention.has("qkv") { "qkv.weight" } else { "v_proj.weight" };
-    let values =
-        attention.table(name, width)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
-    Ok(blake3::hash(bytemuck::cast_slice(&values)).to_hex()[..32].into())
 }

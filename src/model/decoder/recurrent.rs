@@ -17,7 +17,7 @@ pub fn load(
     let parts = parts.iter().map(|name| affine(&mixer.at(name), layer.width));
     let input = join(&parts.collect::<Result<Vec<_>>>()?)?;
     ensure!(
-        input.weight.dim(0)? == shape.inputs(),
+        input.outputs()? == shape.inputs(),
         "its recurrent layers' weights do not fit their config"
     );
     let output = linear(mixer.at("out_proj"), shape.outputs(), layer.width, Activation::Identity)?;

@@ -19,8 +19,7 @@ use crate::prompt::Prompter;
 const SUPPORTED: &str = "The supported models are SmolVLM (`idefics3`), SmolVLM2 (`smolvlm`), \
     LLaVA-1.5 from llava-hf (`llava`), \
     Qwen-VL-Chat (`qwen`), DeepSeek-VL (`multi_modality`, `deepseek_vl`, `deepseek_vl_hybrid`), \
-    Qwen2.5-VL (`qwen2_5_vl`), the dense Qwen3-VL (`qwen3_vl`) and the dense Qwen3.5 (`qwen3_5`), \
-    with f32, bf16 or f16 weights";
+    Qwen2.5-VL (`qwen2_5_vl`), the dense Qwen3-VL (`qwen3_vl`) and the dense Qwen3.5 (`qwen3_5`)";
 
 pub(super) struct Family {
     pub decoder: Decoder,
@@ -31,12 +30,6 @@ pub(super) struct Family {
 pub(super) fn load(source: &Source) -> Result<Family> {
     let config = &source.config;
     let text = |pointer: &str| config.pointer(pointer).and_then(|value| value.as_str());
-    if let Some(key) =
-        ["quantization_config", "quantization"].into_iter().find(|&key| !config[key].is_null())
-    {
-        let method = config[key]["quant_method"].as_str().unwrap_or("an unnamed method");
-        bail!("it is quantised with {method}. {SUPPORTED}");
-    }
     // Different models share some `model_type`s, so their decoders and towers are checked too.
     let kind = text("/model_type").unwrap_or("unnamed");
     let decoder = text("/text_config/model_type");

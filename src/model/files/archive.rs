@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
-use candle_core::{DType, Device, Tensor, WithDType};
+use candle_core::{Device, Tensor, WithDType};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -27,8 +27,8 @@ pub struct Archive {
 /// Where a tensor lies in its file. The file has been checked to be long enough.
 pub struct Entry {
     pub dims: Vec<usize>,
-    /// `None` if it is not of a float type that we read.
-    pub(super) dtype: Option<DType>,
+    /// `None` for a type of PyTorch's files that we do not read.
+    pub(super) dtype: Option<Dtype>,
     pub(super) start: u64,
     /// Its dimensions in the order that they are stored in, outermost first.
     pub(super) order: Vec<usize>,
@@ -49,7 +49,7 @@ impl Archive {
     }
 
     pub fn of_noise(shapes: HashMap<String, Vec<usize>>) -> Self {
-        let entry = |dims| Entry { dims, dtype: Some(DType::BF16), start: 0, order: Vec::new() };
+        let entry = |dims| Entry { dims, dtype: Some(Dtype::BF16), start: 0, order: Vec::new() };
         Self {
             file: None,
             entries: shapes.into_iter().map(|(name, dims)| (name, entry(dims))).collect(),
@@ -60,8 +60,8 @@ impl Archive {
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let Entry { dims, dtype, start, order } =
             self.entries.get(name).with_context(|| format!("it has no tensor `{name}`"))?;
-        let Some(dtype) = *dtype else {
-            bail!("`{name}` is quantised, and only f32, bf16 and f16 weights are supported");
+        let Some(dtype @ (Dtype::F32 | Dtype::BF16 | Dtype::F16)) = *dtype else {
+            bail!("`{name}` is quantised, where f32, bf16 or f16 is needed");
         };
         let Some(mut file) = self.file.as_ref() else { return noise(dims) };
         file.seek(SeekFrom::Start(*start))?;
@@ -69,12 +69,24 @@ impl Archive {
         let mut back: Vec<usize> = (0..order.len()).collect();
         back.sort_by_key(|&place| order[place]);
         let read = match dtype {
-            DType::BF16 => |file, dims| read_values(file, dims, bf16::is_finite),
-            DType::F16 => |file, dims| read_values(file, dims, f16::is_finite),
+            Dtype::BF16 => |file, dims| read_values(file, dims, bf16::is_finite),
+            Dtype::F16 => |file, dims| read_values(file, dims, f16::is_finite),
             _ => |file, dims| read_values(file, dims, f32::is_finite),
         };
         let tensor = read(file, &stored).with_context(|| format!("cannot use `{name}`"))?;
         Ok(tensor.permute(back)?.contiguous()?)
+    }
+
+    /// The bits of a tensor that is stored as `dtype`, which has the size of `T`.
+    pub fn read_bits<T: Pod>(&self, name: &str, dtype: Dtype) -> Result<Vec<T>> {
+        let entry = &self.entries[name];
+        let file = self.file.as_ref().filter(|_| entry.dtype == Some(dtype));
+        let mut file =
+            file.with_context(|| format!("`{name}` is not {dtype} in a safetensors file"))?;
+        let mut values = bytemuck::zeroed_vec(entry.dims.iter().product());
+        file.seek(SeekFrom::Start(entry.start))?;
+        file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
     }
 }
 
@@ -122,15 +134,9 @@ fn safetensors_index(mut file: &File) -> Result<HashMap<String, Entry>> {
     let data_start = 8 + header_size;
     ensure!(index.data_len() as u64 <= file_size - data_start, "it is cut short");
     let entries = index.tensors().into_iter().map(|(name, info)| {
-        let dtype = match info.dtype {
-            Dtype::F32 => Some(DType::F32),
-            Dtype::BF16 => Some(DType::BF16),
-            Dtype::F16 => Some(DType::F16),
-            _ => None,
-        };
         let start = data_start + info.data_offsets.0 as u64;
         let order = (0..info.shape.len()).collect();
-        (name, Entry { dims: info.shape.clone(), dtype, start, order })
+        (name, Entry { dims: info.shape.clone(), dtype: Some(info.dtype), start, order })
     });
     Ok(entries.collect())
 }

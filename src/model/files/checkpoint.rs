@@ -21,6 +21,8 @@ const WEIGHTS: [&str; 4] = [
     "pytorch_model.bin.index.json",
 ];
 
+const NO_GGUF: &str = "it is in GGUF, which is not supported. Name the model that it was made from, with --dtype int4";
+
 pub struct Checkpoint {
     /// For a hub model, its snapshot in the cache.
     folder: PathBuf,
@@ -32,6 +34,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
         let used = RefCell::default();
+        ensure!(!is_gguf(name) || Path::new(name).is_dir(), NO_GGUF);
         if Path::new(name).is_dir() {
             ensure!(revision.is_none(), "it is a folder, and only a hub model has a --revision");
             return Ok(Self { folder: name.into(), snapshot: None, used });
@@ -69,6 +72,14 @@ impl Checkpoint {
 
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         read_json(&self.file(name)?)
+    }
+
+    pub fn config(&self) -> Result<Value> {
+        let mut files = self.folder.read_dir().into_iter().flatten().flatten();
+        let has_gguf = files.any(|file| is_gguf(&file.file_name().to_string_lossy()));
+        let is_usable = || WEIGHTS.iter().any(|name| self.folder.join(name).exists());
+        ensure!(!has_gguf || is_usable(), NO_GGUF);
+        self.json("config.json")
     }
 
     pub fn image_config(&self) -> Result<Value> {
@@ -117,6 +128,11 @@ impl Checkpoint {
             (is_here, _) => Ok(is_here),
         }
     }
+}
+
+/// A file's name, or a hub name such as `owner/model-GGUF:Q4_K_M`.
+fn is_gguf(name: &str) -> bool {
+    name.rsplit_once(':').map_or(name, |(name, _)| name).to_ascii_lowercase().ends_with("gguf")
 }
 
 fn lacks(what: impl Display) -> String {

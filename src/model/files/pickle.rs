@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::BufReader;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::DType;
 use candle_core::pickle::{Object, Stack};
+use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::archive::Entry;
@@ -17,7 +17,7 @@ use super::archive::Entry;
 /// A tensor as the pickle describes it, in elements.
 struct View<'a> {
     storage: &'a str,
-    dtype: Option<DType>,
+    dtype: Option<Dtype>,
     offset: usize,
     dims: Vec<usize>,
     strides: Vec<usize>,
@@ -77,9 +77,9 @@ fn view(object: &Object) -> Option<View<'_>> {
     let number = |object: &Object| usize::try_from(object.clone().int_or_long().ok()?).ok();
     let numbers = |object: &Object| object.clone().tuple().ok()?.iter().map(number).collect();
     let dtype = match class_name.as_str() {
-        "FloatStorage" => Some(DType::F32),
-        "BFloat16Storage" => Some(DType::BF16),
-        "HalfStorage" => Some(DType::F16),
+        "FloatStorage" => Some(Dtype::F32),
+        "BFloat16Storage" => Some(Dtype::BF16),
+        "HalfStorage" => Some(Dtype::F16),
         _ => None,
     };
     let dims: Option<_> = numbers(dims);
@@ -101,7 +101,7 @@ impl View<'_> {
             }
             elements = elements.saturating_mul(dims[dim]);
         }
-        let width = dtype.map_or(1, |dtype| dtype.size_in_bytes());
+        let width = dtype.map_or(1, |dtype| dtype.bitsize() / 8);
         ensure!(
             elements.saturating_add(offset).saturating_mul(width) as u64 <= size,
             "it is cut short"

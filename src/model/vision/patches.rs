@@ -67,7 +67,7 @@ impl Patches {
         };
         let (width, _, side, _) = filters.dims4()?;
         // Channels go last, as in the pixels.
-        let weight = filters.permute((0, 2, 3, 1))?.reshape((width, ()))?;
+        let weight = filters.permute((0, 2, 3, 1))?.reshape((width, ()))?.into();
         let bias = weights.bias(width)?;
         let kernels = weights.kernels().clone();
         let linear =

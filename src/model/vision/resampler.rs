@@ -44,11 +44,9 @@ impl Resampler {
         );
 
         let dense = |affine| kernels.linear(Projection::Dense(affine, Activation::Identity));
-        let Affine { weight, bias } = affine(&pool.at("attn.in_proj"), width)?;
-        let third = |index: usize| {
-            let rows = |tensor: &Tensor| tensor.narrow(0, index * width, width);
-            dense(Affine { weight: rows(&weight)?, bias: bias.as_ref().map(rows).transpose()? })
-        };
+        let all_three = affine(&pool.at("attn.in_proj"), width)?;
+        let third =
+            |index: usize| dense(all_three.rows(|all| all.narrow(0, index * width, width))?);
         let queries = (norm(pool.at("ln_q"), width, EPS)?.forward(&learned)? + &positions)?;
         Ok(Self {
             tokens,
@@ -61,7 +59,7 @@ impl Resampler {
             mix: linear(pool.at("attn.proj"), width, width, Activation::Identity)?,
             output_norm: norm(weights.at("ln_post"), width, EPS)?,
             output: dense(Affine {
-                weight: weights.get("proj", &[width, width])?.t()?.contiguous()?,
+                weight: weights.get("proj", &[width, width])?.t()?.contiguous()?.into(),
                 bias: None,
             })?,
             attention: kernels.window_attention(width / HEAD_DIM, HEAD_DIM)?,

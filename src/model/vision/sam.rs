@@ -223,8 +223,10 @@ impl Convolution {
     fn load(weights: Weights, stride: usize) -> anyhow::Result<Self> {
         let [outputs, inputs, size, _] = weights.dims("weight")?;
         let filters = weights.get("weight", &[outputs, inputs, size, size])?;
-        let affine =
-            Affine { weight: filters.permute((0, 2, 3, 1))?.reshape((outputs, ()))?, bias: None };
+        let affine = Affine {
+            weight: filters.permute((0, 2, 3, 1))?.reshape((outputs, ()))?.into(),
+            bias: None,
+        };
         Ok(Self {
             linear: weights.kernels().linear(Projection::Dense(affine, Activation::Identity))?,
             size,

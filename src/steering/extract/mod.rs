@@ -88,13 +88,13 @@ impl<'a> Extractor<'a> {
         let image = &self.image_differences;
         let text = &self.text_differences;
         provenance.extend([
-            (FINGERPRINT.into(), identity.fingerprint.clone()),
+            (FINGERPRINT.into(), identity.fingerprint.to_string()),
             (PHOTOS.into(), self.photos.join(" ")),
             ("components".into(), components.to_string()),
             ("samples".into(), image.len().to_string()),
             ("text_samples".into(), text.len().to_string()),
             ("detail".into(), format!("{:?}", self.detail).to_lowercase()),
-            ("dtype".into(), self.model.kernels().precision().name().into()),
+            ("dtype".into(), self.model.dtype_name.into()),
         ]);
         let vectors = [
             direction(image, Part::Key)?,

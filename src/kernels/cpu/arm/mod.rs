@@ -10,11 +10,12 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use super::Tuned;
-use super::int8::{Levels, LongSums, Quads, Slab};
+use super::int4::Nibbles;
+use super::int8::{LongSums, Quads};
 use super::layout::{Element, Line, Square};
-use super::microkernel::{self, Floats, Panel};
+use super::microkernel::{self, Floats, Operands, Panel};
 use super::paths::{
-    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_microkernel,
+    InstructionSet, IntegerPath, Path, features, float_path, integer_paths, run_microkernel,
 };
 use super::pool::Pool;
 use crate::kernels::Kernels;
@@ -67,6 +68,4 @@ impl InstructionSet for NeonDot {
     features!(float32x4_t, rows: 6, needs: "neon", "dotprod");
 }
 
-impl IntegerPath<Quads> for NeonDot {
-    integer_path!(Quads, Levels, (1 x 8, 2 x 8, 3 x 4, 4 x 4, 5 x 4, 6 x 4));
-}
+integer_paths!(NeonDot, Quads, (1 x 8, 2 x 8, 3 x 4, 4 x 4, 5 x 4, 6 x 4));

@@ -66,6 +66,24 @@ impl Vector for float32x4_t {
     }
 
     #[inline(always)]
+    unsafe fn nibbles(self, high: bool) -> Self {
+        // SAFETY: the caller has NEON.
+        unsafe {
+            let bytes = vreinterpretq_u8_f32(self);
+            vreinterpretq_f32_u8(match high {
+                false => vandq_u8(bytes, vdupq_n_u8(0xf)),
+                true => vshrq_n_u8::<4>(bytes),
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn integers_as_floats(self) -> Self {
+        // SAFETY: the caller has NEON.
+        unsafe { vcvtq_f32_s32(vreinterpretq_s32_f32(self)) }
+    }
+
+    #[inline(always)]
     unsafe fn widen(self, second: bool) -> Self {
         // SAFETY: the caller has NEON.
         unsafe {

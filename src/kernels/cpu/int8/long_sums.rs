@@ -3,13 +3,19 @@
 //! A row of activations, and an output's weights, each have one quantisation step. So the
 //! microkernel adds up the whole depth in integers.
 
+use std::sync::Arc;
+
+use candle_core::Result;
+
+use super::super::int4::{self, Bytes, Nibbles};
 use super::super::layout::{Line, SIDE, each_line};
 use super::super::microkernel::Operands;
-use super::super::multiplier::{Multiplier, Scale, Scratch};
-use super::super::paths::IntegerPath;
+use super::super::multiplier::{Multiplier, Packer, Scale, Scratch};
+use super::super::paths::{InstructionSet, IntegerPath};
+use super::super::pool::Pool;
 use super::super::vector::Vector;
 use super::{DEPTH, Levels, Piece, Slab, WEIGHT_OFFSET, larger, set_column, transform_row};
-use crate::kernels::Precision;
+use crate::kernels::{Arithmetic, Linear, Projection};
 
 /// Operands of four bytes to a word. Their sums are `i32`s, kept as bits in f32 lanes.
 pub struct Quads;
@@ -25,11 +31,18 @@ impl<V: Vector> Operands<V> for Quads {
     }
 }
 
+impl<V: Vector> Bytes<V> for Quads {
+    #[inline(always)]
+    unsafe fn floats(sums: V) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { sums.integers_as_floats() }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct LongSums<I>(I);
 
 impl<I: IntegerPath<Quads>> Multiplier for LongSums<I> {
-    const PRECISION: Precision = Precision::Int8;
     const DEPTH: usize = DEPTH;
     type Set = I;
     type Inputs = Levels;
@@ -56,20 +69,6 @@ impl<I: IntegerPath<Quads>> Multiplier for LongSums<I> {
     }
 
     #[inline(always)]
-    fn pack_weights(
-        path: I,
-        panel: &mut [Slab],
-        column: usize,
-        values: &[f32],
-        pieces: &mut Scratch,
-    ) -> f32 {
-        transform_row(path, values, pieces);
-        let step = step_of(path, pieces);
-        set_column(path, panel, column, pieces, step);
-        step
-    }
-
-    #[inline(always)]
     fn product(
         path: I,
         (left, rows): (&[Levels], &[Scale]),
@@ -87,8 +86,34 @@ impl<I: IntegerPath<Quads>> Multiplier for LongSums<I> {
     }
 }
 
+impl<I: IntegerPath<Quads> + IntegerPath<Nibbles<Quads>>> Packer for LongSums<I> {
+    const ARITHMETIC: Arithmetic = Arithmetic::Int8;
+
+    #[inline(always)]
+    fn pack_weights(
+        path: I,
+        panel: &mut [Slab],
+        column: usize,
+        values: &[f32],
+        pieces: &mut Scratch,
+    ) -> f32 {
+        transform_row(path, values, pieces);
+        let step = step_of(path, pieces);
+        set_column(path, panel, column, pieces, step);
+        step
+    }
+
+    fn of_nibbles(
+        path: I,
+        pool: &Arc<Pool>,
+        weights: &Projection,
+    ) -> Result<Option<Box<dyn Linear>>> {
+        int4::linear::<I, Quads>(path, pool, weights)
+    }
+}
+
 #[inline(always)]
-fn step_of(path: impl IntegerPath<Quads>, pieces: &[Piece]) -> f32 {
+fn step_of(path: impl InstructionSet, pieces: &[Piece]) -> f32 {
     let mut largest = 0.0;
     for piece in pieces {
         largest = larger(largest, piece.largest(path));

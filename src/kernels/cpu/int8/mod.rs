@@ -14,9 +14,7 @@ use bytemuck::Zeroable;
 use super::layout::{SIDE, for_each_part};
 use super::paths::InstructionSet;
 pub use long_sums::{LongSums, Quads};
-#[cfg(target_arch = "x86_64")]
-pub use piece::ROUND;
-pub use piece::{DEPTH, Levels, Piece};
+pub use piece::{DEPTH, Levels, Piece, ROUND};
 pub use windows::Int8Windows;
 
 /// What is added to each level of the weights. x86-64 takes one side of a product unsigned.

@@ -1,18 +1,19 @@
 //! A *piece* is a run of values that are transformed and rounded together. The code uses vector
 //! registers directly, because the compiler does not find the shuffles itself.
 
-use bytemuck::{AnyBitPattern, Zeroable};
+use bytemuck::{AnyBitPattern, Pod, Zeroable};
 
 use super::super::paths::InstructionSet;
 use super::super::vector::Vector;
+use crate::kernels::weight::{TRANSFORM_WIDTH, transform_factor};
 
-pub const DEPTH: usize = 64;
+pub const DEPTH: usize = TRANSFORM_WIDTH;
 
 /// Adding this to a small number leaves the nearest integer in the low bits.
 pub const ROUND: f32 = 12_582_912.0;
 
 /// [`DEPTH`] values, after the transform.
-#[derive(Clone, Copy, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Piece(pub [f32; DEPTH]);
 
@@ -24,14 +25,12 @@ pub struct Levels(pub [i8; DEPTH]);
 pub type ByHalf = [f32; 2];
 
 impl Piece {
-    /// The Walsh-Hadamard transform of up to [`DEPTH`] values. Their signs are first flipped in a
-    /// fixed pattern, or values that share a sign would add up to one large output.
+    /// The Walsh-Hadamard transform of up to [`DEPTH`] values.
     #[inline(always)]
     pub fn transform(set: impl InstructionSet, values: &[f32]) -> Self {
-        const SIGNS: u64 = 0x9e37_79b9_7f4a_7c15;
         let mut piece = Self::zeroed();
         for (index, (to, value)) in piece.0.iter_mut().zip(values).enumerate() {
-            *to = value * if SIGNS >> index & 1 == 1 { 0.125 } else { -0.125 };
+            *to = value * transform_factor(index);
         }
         piece.butterflies::<_, 1>(set);
         piece.butterflies::<_, 2>(set);

@@ -15,7 +15,7 @@ use super::super::attention::highest_score;
 use super::super::layout::{Line, SIDE};
 use super::super::math;
 use super::super::memory::{Output, values};
-use super::super::multiplier::{Multiplier, Scale, Scratch};
+use super::super::multiplier::{Packer, Scale, Scratch};
 use super::super::paths::{InstructionSet, MOST_ROWS};
 use super::super::pool::Pool;
 use super::super::windows::check_shape;
@@ -24,14 +24,14 @@ use crate::kernels::{Rotation, WindowAttention};
 /// A task's queries all read one head's keys and values while those are in the L2 cache.
 const QUERIES_PER_TASK: usize = 192;
 
-pub struct Int8Windows<M: Multiplier> {
+pub struct Int8Windows<M: Packer> {
     pub set: M::Set,
     pub pool: Arc<Pool>,
     pub heads: usize,
     pub head_dim: usize,
 }
 
-impl<M: Multiplier> WindowAttention for Int8Windows<M> {
+impl<M: Packer> WindowAttention for Int8Windows<M> {
     fn forward(
         &self,
         qkv: &Tensor,
@@ -107,7 +107,7 @@ impl Input<'_> {
 }
 
 /// One head's keys and values in one window.
-struct Head<M: Multiplier> {
+struct Head<M: Packer> {
     index: usize,
     window: Range<usize>,
     /// A column for each token.
@@ -117,7 +117,7 @@ struct Head<M: Multiplier> {
     mean_value: Vec<f32>,
 }
 
-impl<M: Multiplier> Head<M> {
+impl<M: Packer> Head<M> {
     fn new(index: usize, window: Range<usize>, head_dim: usize) -> Self {
         let keys = RightSide::new(head_dim, window.len());
         let values = RightSide::new(window.len(), head_dim);
@@ -192,14 +192,14 @@ impl<M: Multiplier> Head<M> {
 }
 
 /// A panel for each [`SIDE`] columns.
-struct RightSide<M: Multiplier> {
+struct RightSide<M: Packer> {
     /// The length of a panel.
     depth: usize,
     panels: Vec<M::Weights>,
     scales: Vec<Line<f32>>,
 }
 
-impl<M: Multiplier> RightSide<M> {
+impl<M: Packer> RightSide<M> {
     fn new(rows: usize, columns: usize) -> Self {
         let depth = rows.div_ceil(M::DEPTH);
         let scales = vec![Line::zeroed(); columns.div_ceil(SIDE)];

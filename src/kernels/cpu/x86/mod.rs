@@ -11,15 +11,16 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use super::Tuned;
-use super::int8::{Levels, LongSums, Quads, Slab};
+use super::int4::Nibbles;
+use super::int8::{LongSums, Quads};
 use super::layout::{Element, Line, Square};
-use super::microkernel::{self, Floats, Panel};
+use super::microkernel::{self, Floats, Operands, Panel};
 use super::paths::{
-    InstructionSet, IntegerPath, Path, features, float_path, integer_path, run_microkernel,
+    InstructionSet, IntegerPath, Path, features, float_path, integer_paths, run_microkernel,
 };
 use super::pool::Pool;
 use crate::kernels::Kernels;
-use short_sums::{Pairs, ScaledLevels, ShortSums};
+use short_sums::{Pairs, ShortSums};
 
 /// The instruction set that every CPU with tuned kernels has.
 #[cfg(test)]
@@ -67,9 +68,7 @@ impl<R: Element> Path for Avx512<R> {
     float_path!(f32, R, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
 }
 
-impl IntegerPath<Pairs> for Avx512<bf16> {
-    integer_path!(Pairs, ScaledLevels, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
-}
+integer_paths!(Avx512<bf16>, Pairs, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
 
 /// As [`Avx512`], with a quarter of the room in registers.
 #[derive(Clone, Copy)]
@@ -83,9 +82,7 @@ impl<R: Element> Path for Avx2<R> {
     float_path!(f32, R, (1 x 4, 2 x 4, 3 x 2, 4 x 2, 5 x 2, 6 x 2));
 }
 
-impl IntegerPath<Pairs> for Avx2<bf16> {
-    integer_path!(Pairs, ScaledLevels, (1 x 4, 2 x 4, 3 x 2, 4 x 2, 5 x 2, 6 x 2));
-}
+integer_paths!(Avx2<bf16>, Pairs, (1 x 4, 2 x 4, 3 x 2, 4 x 2, 5 x 2, 6 x 2));
 
 /// Multiplies four bytes to a word, at four times the rate of f32.
 #[derive(Clone, Copy)]
@@ -95,9 +92,7 @@ impl InstructionSet for Avx512Vnni {
     features!(__m512, rows: 12, needs: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 }
 
-impl IntegerPath<Quads> for Avx512Vnni {
-    integer_path!(Quads, Levels, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
-}
+integer_paths!(Avx512Vnni, Quads, (1 x 2, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 2, 8 x 2, 9 x 2, 10 x 2, 11 x 2, 12 x 2));
 
 /// As [`Avx512Vnni`], in 256-bit registers, for CPUs that have VNNI without AVX-512.
 #[derive(Clone, Copy)]
@@ -107,6 +102,4 @@ impl InstructionSet for Avx2Vnni {
     features!(__m256, rows: 6, needs: "avx2", "fma", "f16c", "avxvnni");
 }
 
-impl IntegerPath<Quads> for Avx2Vnni {
-    integer_path!(Quads, Levels, (1 x 4, 2 x 4, 3 x 2, 4 x 2, 5 x 2, 6 x 2));
-}
+integer_paths!(Avx2Vnni, Quads, (1 x 4, 2 x 4, 3 x 2, 4 x 2, 5 x 2, 6 x 2));

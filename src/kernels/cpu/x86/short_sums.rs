@@ -10,17 +10,22 @@
 //!
 //! To make up for the coarser levels, each piece of the inputs has a step of its own.
 
-use bytemuck::AnyBitPattern;
+use std::sync::Arc;
 
+use bytemuck::AnyBitPattern;
+use candle_core::Result;
+
+use super::super::int4::{self, Bytes, Nibbles};
 use super::super::int8::{
     DEPTH, Levels, Piece, ROUND, Slab, WEIGHT_OFFSET, larger, set_column, transform_row,
 };
 use super::super::layout::{Line, SIDE, each_line};
 use super::super::microkernel::Operands;
-use super::super::multiplier::{Multiplier, Scale, Scratch};
+use super::super::multiplier::{Multiplier, Packer, Scale, Scratch};
 use super::super::paths::{InstructionSet, IntegerPath};
+use super::super::pool::Pool;
 use super::vector::Halves;
-use crate::kernels::Precision;
+use crate::kernels::{Arithmetic, Linear, Projection};
 
 /// What one side's levels stay within.
 struct Limits {
@@ -79,9 +84,17 @@ impl<V: Halves> Operands<V> for Pairs {
     }
 
     #[inline(always)]
-    unsafe fn drain(total: V, sum: V, left: &ScaledLevels) -> V {
+    unsafe fn drain(total: V, sum: V, left: &ScaledLevels, _: [V; 2]) -> V {
         // SAFETY: passed on to the caller.
         unsafe { total.mul_add(sum.join_halves(), V::splat(left.step)) }
+    }
+}
+
+impl<V: Halves> Bytes<V> for Pairs {
+    #[inline(always)]
+    unsafe fn floats(sums: V) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { sums.join_halves() }
     }
 }
 
@@ -89,9 +102,7 @@ impl<V: Halves> Operands<V> for Pairs {
 pub struct ShortSums<I>(I);
 
 impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
-    const PRECISION: Precision = Precision::Int8;
     const DEPTH: usize = DEPTH;
-    const HAS_STEP_FOR_EACH_PIECE: bool = true;
     type Set = I;
     type Inputs = ScaledLevels;
     type Weights = Slab;
@@ -120,6 +131,26 @@ impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
     }
 
     #[inline(always)]
+    fn product(
+        path: I,
+        (left, _): (&[ScaledLevels], &[Scale]),
+        (right, &Line(steps)): (&[Slab], &Line<f32>),
+        sums: &mut [Line<f32>],
+    ) {
+        path.multiply(left, right, sums);
+        for sums in each_line(sums) {
+            for column in 0..SIDE {
+                sums[column] *= steps[column];
+            }
+        }
+    }
+}
+
+impl<I: IntegerPath<Pairs, Vector: Halves> + IntegerPath<Nibbles<Pairs>>> Packer for ShortSums<I> {
+    const ARITHMETIC: Arithmetic = Arithmetic::Int8;
+    const HAS_STEP_FOR_EACH_PIECE: bool = true;
+
+    #[inline(always)]
     fn pack_weights(
         path: I,
         panel: &mut [Slab],
@@ -136,18 +167,11 @@ impl<I: IntegerPath<Pairs, Vector: Halves>> Multiplier for ShortSums<I> {
         step
     }
 
-    #[inline(always)]
-    fn product(
+    fn of_nibbles(
         path: I,
-        (left, _): (&[ScaledLevels], &[Scale]),
-        (right, &Line(steps)): (&[Slab], &Line<f32>),
-        sums: &mut [Line<f32>],
-    ) {
-        path.multiply(left, right, sums);
-        for sums in each_line(sums) {
-            for column in 0..SIDE {
-                sums[column] *= steps[column];
-            }
-        }
+        pool: &Arc<Pool>,
+        weights: &Projection,
+    ) -> Result<Option<Box<dyn Linear>>> {
+        int4::linear::<I, Pairs>(path, pool, weights)
     }
 }

@@ -74,6 +74,22 @@ impl Vector for __m512 {
     }
 
     #[inline(always)]
+    unsafe fn nibbles(self, high: bool) -> Self {
+        // SAFETY: the caller has AVX-512.
+        unsafe {
+            let shift = _mm512_set1_epi32(4 * i32::from(high));
+            let shifted = _mm512_srlv_epi32(_mm512_castps_si512(self), shift);
+            _mm512_castsi512_ps(_mm512_and_si512(shifted, _mm512_set1_epi8(0xf)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn integers_as_floats(self) -> Self {
+        // SAFETY: the caller has AVX-512.
+        unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(self)) }
+    }
+
+    #[inline(always)]
     unsafe fn widen(self, second: bool) -> Self {
         // SAFETY: the caller has AVX-512.
         unsafe {
@@ -180,6 +196,22 @@ impl Vector for __m256 {
             let words = _mm256_castps_si256;
             _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(words(self), words(b), words(a)))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn nibbles(self, high: bool) -> Self {
+        // SAFETY: the caller has AVX2.
+        unsafe {
+            let shift = _mm256_set1_epi32(4 * i32::from(high));
+            let shifted = _mm256_srlv_epi32(_mm256_castps_si256(self), shift);
+            _mm256_castsi256_ps(_mm256_and_si256(shifted, _mm256_set1_epi8(0xf)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn integers_as_floats(self) -> Self {
+        // SAFETY: the caller has AVX2.
+        unsafe { _mm256_cvtepi32_ps(_mm256_castps_si256(self)) }
     }
 
     #[inline(always)]

@@ -11,6 +11,7 @@ namespace {
 // These need the reductions.
 #include "attention.cuh"
 #include "cache.cuh"
+#include "levels.cuh"
 #include "rows.cuh"
 #include "select.cuh"
 // These need the sigmoid and the selections.
@@ -26,6 +27,15 @@ namespace {
     KERNEL(attend##width##_bf16, Attend, ATTEND_THREADS, blocks, (attend<Bf16, width>)) \
     KERNEL(attend##width##_f16, Attend, ATTEND_THREADS, blocks, (attend<F16, width>))
 
+#define FOR_BITS(name, bits, Args)                                   \
+    KERNEL(name##bits##_bf16, Args, 256, 1, (name<Bf16, bits>)) \
+    KERNEL(name##bits##_f16, Args, 256, 1, (name<F16, bits>))
+
+FOR_BITS(project, 4, Project)
+FOR_BITS(project, 8, Project)
+FOR_BITS(expand, 4, Expand)
+FOR_BITS(expand, 8, Expand)
+IN_BOTH_TYPES(transform, Transform, 256)
 ATTENTION(32, 3)
 ATTENTION(64, 3)
 ATTENTION(80, 3)

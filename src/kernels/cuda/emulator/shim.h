@@ -152,6 +152,8 @@ uint32_t atomicAdd(uint32_t* sum, uint32_t amount) { return (*sum += amount) - a
 
 uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 
+float __uint_as_float(uint32_t x) { return __builtin_bit_cast(float, x); }
+
 // What each lane of the warp gave. Two buffers take turns, since a lane may be one exchange ahead.
 template <class Value>
 const Value* exchange(const Value& own) {
