@@ -106,7 +106,7 @@ def vcd(
     betas = torch.linspace(-6, 6, 1000).sigmoid() * (5e-3 - 1e-5) + 1e-5
     kept, pixels = (1 - betas).cumprod(0)[noise_step], asked.inputs["pixel_values"]
     patch = asked.reference.model.config.vision_config.patch_size
-    noise = [tile_noise(own, pixels.shape[-1], patch) for own in splitmix(seed, pixels.shape[1])]
+    noise = [tile_noise(key, pixels.shape[-1], patch) for key in splitmix(seed, pixels.shape[1])]
     noised = kept.sqrt() * pixels + (1 - kept).sqrt() * torch.stack(noise)
     caches = asked.prefill(), asked.prefill(pixel_values=noised)
 

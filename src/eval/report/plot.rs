@@ -10,8 +10,8 @@ const UP: [f64; 2] = [330.0, 15.0];
 
 /// The room that a point's label is given, and how far it stands from the point.
 const LABEL_LETTERS: usize = 22;
-const LETTER_WIDTH: f64 = 7.0;
-const LABEL_HEIGHT: f64 = 14.0;
+const LETTER_WIDTH: f64 = 10.0;
+const LABEL_HEIGHT: f64 = 18.0;
 const LABEL_OFFSET: f64 = 9.0;
 
 /// Hallucination against recall.
