@@ -39,23 +39,20 @@ pub fn of_serde(message: &str) -> String {
         let is_no_variant = message.starts_with("wanted exactly 1 element, ");
         return if is_no_variant { "expected a string".into() } else { message.into() };
     };
-    let fault = match fault.split_once([' ', '`']) {
-        _ if fault == "invalid type: unit variant" => "invalid type".into(),
-        Some(("unknown", rest)) if let Some(name) = rest.strip_prefix("variant ") => {
-            format!("unknown value {name}")
-        }
-        Some(("invalid", rest)) => match rest.split_once(": ") {
-            Some((_, "map")) => "invalid type: an object".into(),
-            Some((_, "sequence")) => "invalid type: a list".into(),
-            Some((_, "unit value")) => "invalid type: null".into(),
-            Some((_, found)) if let Some(number) = found.strip_prefix("floating point ") => {
-                format!("invalid type: number {number}")
-            }
-            _ => fault.into(),
-        },
-        _ => fault.to_owned(),
+    let fault = match fault {
+        "invalid type: unit variant" => "invalid type".into(),
+        "invalid type: map" | "invalid value: map" => "invalid type: an object".into(),
+        "invalid type: sequence" => "invalid type: a list".into(),
+        "invalid type: unit value" => "invalid type: null".into(),
+        _ => with_start(fault, "unknown variant ", "unknown value ")
+            .or(with_start(fault, "invalid type: floating point ", "invalid type: number "))
+            .unwrap_or(fault.into()),
     };
     format!("{fault}, expected {}", plain_type(expected))
+}
+
+fn with_start(text: &str, old: &str, new: &str) -> Option<String> {
+    text.strip_prefix(old).map(|rest| format!("{new}{rest}"))
 }
 
 fn plain_type(expected: &str) -> &str {
