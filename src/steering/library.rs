@@ -15,10 +15,11 @@ macro_rules! built_in {
 }
 
 /// A model's first file is its default. Stored runs and fits name these, so none is replaced.
-const BUILT_IN: [(&str, &[u8]); 5] = built_in!(
+const BUILT_IN: [(&str, &[u8]); 6] = built_in!(
     "smolvlm-500m-fitted-2",
     "smolvlm-500m-fitted",
     "smolvlm-500m",
+    "smolvlm-256m-fitted",
     "smolvlm-256m",
     "smolvlm2-500m-fitted"
 );

@@ -32,7 +32,7 @@ fn streams_a_steered_answer_about_a_picture() {
             json!([{"role": "user", "content": [image_part(&disc(colour), "low"), question]}]);
         let request = json!({"messages": messages, "temperature": 0, "max_tokens": 30, "logprobs": true, "pti": {"image_value": 0.3}});
         let steered = server.stream(&request);
-        assert_eq!(steered[0]["pti"]["directions"], "smolvlm-256m");
+        assert_eq!(steered[0]["pti"]["directions"], "smolvlm-256m-fitted");
         assert_eq!(steered[0]["pti"]["image_value"], 0.3);
         assert_has(&streamed_text(&steered, 0).to_lowercase(), name);
         assert_eq!(steered.last().unwrap()["choices"][0]["finish_reason"], "stop");
