@@ -87,10 +87,14 @@ impl Job {
     }
 
     fn run(self) -> Result<Vec<u8>> {
-        let is_listing = matches!(self, Self::ListPdf | Self::MeasureHeic);
-        let seconds = if is_listing { SECONDS_TO_LIST } else { SECONDS_TO_DRAW };
+        let (seconds, bytes) = match self {
+            Self::ListPdf | Self::MeasureHeic => (SECONDS_TO_LIST, MOST_BYTES),
+            // Such a photo counts as half, but is decoded whole before it is reduced.
+            Self::DecodeHeic { reduction: 2.. } => (2 * SECONDS_TO_DRAW, 2 * MOST_BYTES),
+            _ => (SECONDS_TO_DRAW, MOST_BYTES),
+        };
         for (resource, most) in
-            [(Resource::CORE, 0), (Resource::CPU, seconds), (Resource::DATA, MOST_BYTES)]
+            [(Resource::CORE, 0), (Resource::CPU, seconds), (Resource::DATA, bytes)]
         {
             // It fails only where the limit is lower already, or the system has none of this kind.
             let _ = resource.get().and_then(|(soft, hard)| resource.set(most.min(soft), hard));
