@@ -74,7 +74,10 @@ fn a_pdfs_pages_are_the_pictures_that_they_show_in_any_spelling() {
     let expected =
         answer(json!([red_where(&|_, y| y < side / 2), red_where(&|x, _| x >= side / 2)]));
 
-    let file = pdf(&[("", RED_TOP), ("/Rotate 90", RED_TOP)], &[], "");
+    // A viewer shows neither of these.
+    let unseen = "/Annots[<</Subtype/Link/Border[0 0 0]/Rect[0 0 90 20]>>\
+                  <</Subtype/FreeText/F 2/Contents(Void)/Rect[0 0 90 20]>>]";
+    let file = pdf(&[(unseen, RED_TOP), ("/Rotate 90", RED_TOP)], &[], "");
     let bare = BASE64_STANDARD.encode(&file);
     let url = format!("data:application/pdf;base64,{bare}");
     for part in [
@@ -100,9 +103,31 @@ fn a_pdf_that_cannot_be_drawn_whole_is_refused_with_the_cause() {
         "/Subtype/Image/Width 8/Height 8/BitsPerComponent 8/ColorSpace/DeviceGray/Filter/DCTDecode";
     let uses = "/Resources<</XObject<</X 3 0 R>>>>";
     let field = "/Annots[<</Subtype/Widget/FT/Tx/V(Ann)/Rect[0 0 90 20]>>]";
+    let marked = |kind| {
+        let mark = format!("/Annots[<</Subtype/{kind}/Contents(Void)/Rect[0 0 90 20]>>]");
+        pdf(&[(&mark, "")], &[], "")
+    };
     let font = "<</Type/Font/Subtype/Type0/BaseFont/HeiseiMin-W3/Encoding/UniJIS-UCS2-H/DescendantFonts[\
                 <</Type/Font/Subtype/CIDFontType0/BaseFont/HeiseiMin-W3/FontDescriptor<</Flags 6>>\
                 /CIDSystemInfo<</Registry(Adobe)/Ordering(Japan1)/Supplement 2>>>>]>>";
+    let lettered = |font: &str, text| {
+        pdf(
+            &[("/Resources<</Font<</F 3 0 R>>>>", &format!("BT /F 12 Tf {text} Tj ET"))],
+            &[font.into()],
+            "",
+        )
+    };
+    let helvetica = |letter| {
+        format!(
+            "<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding<</Differences[65/{letter}]>>>>"
+        )
+    };
+    let changed = |file: Vec<u8>, from: &str, to: &str| {
+        String::from_utf8(file).unwrap().replacen(from, to, 1).into_bytes()
+    };
+    let plain = pdf(&[("", BLUE); 2], &[], "");
+    let with_catalog = |file, entry| changed(file, "/Catalog", &format!("/Catalog{entry}"));
+    let stale = pdf(&[(&field.replace("/V", "/AP<</N 3 0 R>>/V"), "")], &[stream("", "")], "");
     // Each form draws the next ten times.
     let form = |level: usize| {
         let entries = format!(
@@ -119,13 +144,18 @@ fn a_pdf_that_cannot_be_drawn_whole_is_refused_with_the_cause() {
             "cannot be decoded",
         ),
         (pdf(&[(field, "")], &[], ""), "values that are not drawn"),
+        (marked("FreeText"), "notes or marks that are not drawn"),
+        (marked("StrikeOut"), "notes or marks that are not drawn"),
+        (with_catalog(stale, "/AcroForm<</NeedAppearances true>>"), "values that are not drawn"),
+        (with_catalog(plain.clone(), "/NeedsRendering true"), "values that are not drawn"),
+        (lettered(font, "<65E5>"), "needs a font"),
+        (lettered(&helvetica("aogonek"), "(A)"), "needs a font"),
+        (lettered(&helvetica("afii10033"), "(A)"), "needs a font"),
+        (plain[..plain.len() / 2].into(), "the PDF is cut short"),
+        (changed(plain.clone(), "5 0 R", "9 0 R"), "the PDF is damaged"),
         (
-            pdf(
-                &[("/Resources<</Font<</F 3 0 R>>>>", "BT /F 12 Tf <65E5> Tj ET")],
-                &[font.into()],
-                "",
-            ),
-            "needs a font",
+            changed(pdf(&[("", "x^\x07\x07")], &[], ""), "/Length", "/Filter/FlateDecode/Length"),
+            "the PDF is damaged",
         ),
         (pdf(&[("", BLUE); 3], &[], ""), "the limit is 2"),
         (pdf(&[(uses, "/X Do")], &Vec::from_iter((0..=12).map(form)), ""), "takes too"),
@@ -134,7 +164,10 @@ fn a_pdf_that_cannot_be_drawn_whole_is_refused_with_the_cause() {
     }
     let stored = user(json!([{"type": "file", "file": {"file_id": "file-1"}}]));
     assert_refused(server.ask(&stored), 400, "stores no files");
-    server.chat(&user(json!([image_part(&pdf(&[("", BLUE)], &[], ""), "low")])));
+    let padded = [plain, vec![0; 4096]].concat();
+    for file in [padded, lettered(&helvetica("eacute"), "(A B\t)"), lettered(font, "3 Tr <65E5>")] {
+        server.chat(&user(json!([image_part(&file, "low")])));
+    }
 }
 
 #[test]
@@ -146,6 +179,8 @@ fn a_long_picture_is_read_in_parts_or_refused() {
         tokenized(&server, &user(json!(parts)))["count"].as_u64().unwrap()
     });
     assert_eq!(count(png(RgbImage::new(200, 6000), "auto")), one + 2 * (two - one));
+    let bounded = with(&png(RgbImage::new(200, 6000), "auto"), json!({"max_pixels": 12_845_056}));
+    assert_eq!(count(bounded), one + 2 * (two - one));
     assert_eq!(count(png(RgbImage::new(200, 6000), "low")), count(png(RgbImage::new(9, 9), "low")));
     let long = user(json!([png(RgbImage::new(6000, 200), "auto")]));
     assert_refused(families::serve("llava-5", "").ask(&long), 400, "too long for this model");

@@ -28,9 +28,8 @@ fn part_size(
 ) -> Option<Size> {
     let (short, long) = (width.min(height), width.max(height));
     let is_long = short >= NARROWEST && long > LONGEST_WHOLE && long / THINNEST_WHOLE >= short;
-    let is_cut = is_long
-        && matches!(detail, Detail::Auto | Detail::High)
-        && layout.useful_scale(size, detail) < LEAST_SCALE;
+    let is_cut =
+        is_long && detail != Detail::Low && layout.useful_scale(size, detail) < LEAST_SCALE;
     let length = ((f64::from(short) * PART) as u32).max(LONGEST_WHOLE / 2);
     is_cut.then_some((width.min(length), height.min(length)))
 }
@@ -59,6 +58,13 @@ pub fn arrange_in_parts(
     let stride = f64::from(part_width.max(part_height)) - OVERLAP * f64::from(width.min(height));
     let rest = [width - part_width, height - part_height];
     let steps = (f64::from(rest[0] + rest[1]) / stride).ceil() as u32;
+    let detail = match detail {
+        Detail::Pixels { fewest, most } => {
+            let [fewest, most] = [fewest, most].map(|pixels| pixels.div_ceil(steps + 1));
+            Detail::Pixels { fewest, most }
+        }
+        other => other,
+    };
     let mut whole = Arrangement { text: String::new(), cuts: Vec::new() };
     for step in 0..=steps {
         let [left, top] = rest.map(|rest| rest * step / steps);

@@ -13,6 +13,7 @@ use std::io::Cursor;
 use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use image::imageops::FilterType;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
 
@@ -27,6 +28,9 @@ const MOST_PAGES: usize = 4096;
 
 /// A PDF's page is drawn with no more pixels.
 const MOST_DRAWN_PIXELS: f64 = 32e6;
+
+/// Only so small a page is stretched to make its pixels square, since the limits do not count that.
+const MOST_FAX_PIXELS: u64 = 5_000_000;
 
 /// Each side of a phone's largest photos is divided by this as they are decoded.
 const REDUCTION: u32 = 4;
@@ -222,6 +226,13 @@ impl ImageFile {
             None if self.is_reduced => jpeg::reduced(&self.bytes)?.into(),
             None => DynamicImage::from_decoder(decoder)?,
         };
+        if let Source::Tiff(page) = &self.source
+            && let Some(times) = page.pixel_height(&self.bytes)
+            && self.pixels <= MOST_FAX_PIXELS
+        {
+            let (width, height) = self.stored_size;
+            picture = picture.resize_exact(width, height * times, FilterType::Nearest);
+        }
         picture.apply_orientation(orientation);
         let mut picture = over_white(picture);
         profile.and_then(|profile| profile.convert_to_srgb(&mut picture));

@@ -155,3 +155,17 @@ fn a_raw_file_is_not_taken_for_its_thumbnail() {
         assert!(unpack_picture(file.get_ref()).unwrap_err().to_string().contains("raw file"));
     }
 }
+
+#[test]
+fn a_standard_faxs_pixels_are_twice_as_high_as_wide() {
+    use ::tiff::encoder::{Rational, TiffEncoder, colortype::Gray8};
+    for (lines_to_an_inch, height) in [(98, 4), (196, 2)] {
+        let mut file = Cursor::new(Vec::new());
+        let mut encoder = TiffEncoder::new(&mut file).unwrap();
+        let mut page = encoder.new_image::<Gray8>(4, 2).unwrap();
+        page.x_resolution(Rational { n: 204, d: 1 });
+        page.y_resolution(Rational { n: lines_to_an_inch, d: 1 });
+        page.write_data(&[0; 8]).unwrap();
+        assert_eq!(unpack_picture(file.get_ref()).unwrap().dimensions(), (4, height));
+    }
+}

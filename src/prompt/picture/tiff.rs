@@ -7,6 +7,7 @@ use image::error::DecodingError;
 use image::metadata::Orientation;
 use image::{ColorType, ImageDecoder, ImageError, ImageFormat, ImageResult};
 use tiff::TiffError;
+use tiff::decoder::ifd::Value;
 use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::{ByteOrder, CompressionMethod, PhotometricInterpretation, Tag};
 
@@ -98,6 +99,17 @@ impl Page {
         Inks::from_raw(width, height, inks)
     }
 
+    /// How many times as high as wide a pixel is, if that is more than once, as in a standard fax.
+    pub fn pixel_height(&self, bytes: &[u8]) -> Option<u32> {
+        let mut page = Decoder::new(self.reader(bytes)).ok()?;
+        let mut resolution = |tag| match page.get_tag(tag).ok()? {
+            Value::Rational(dots, inches) => Some(f64::from(dots) / f64::from(inches)),
+            _ => None,
+        };
+        let height = (resolution(Tag::XResolution)? / resolution(Tag::YResolution)?).round();
+        (2.0..=4.0).contains(&height).then_some(height as u32)
+    }
+
     pub fn decoder<'a>(
         &'a self,
         bytes: &'a [u8],
@@ -173,6 +185,10 @@ impl ImageDecoder for YCbCr<'_> {
 
     fn orientation(&mut self) -> ImageResult<Orientation> {
         Ok(self.orientation.unwrap_or(Orientation::NoTransforms))
+    }
+
+    fn icc_profile(&mut self) -> ImageResult<Option<Vec<u8>>> {
+        Ok(self.page.get_tag_u8_vec(Tag::IccProfile).ok())
     }
 
     fn read_image(mut self, buffer: &mut [u8]) -> ImageResult<()> {

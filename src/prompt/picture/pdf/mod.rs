@@ -1,11 +1,11 @@
 //! PDF files. All but [`is_pdf`] runs in the child process.
 
-use std::sync::{Arc, OnceLock};
+mod omissions;
 
-use hayro::hayro_interpret::font::FontQuery;
-use hayro::hayro_interpret::hayro_cmap::CidFamily;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
-use hayro::hayro_syntax::object::{self, Array, Dict};
 use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{LoadPdfError, Pdf};
 use hayro::vello_cpu::color::palette::css::WHITE;
@@ -24,6 +24,8 @@ pub enum Fault {
     Locked,
     #[error("the PDF is damaged")]
     Damaged,
+    #[error("the PDF is cut short")]
+    CutShort,
     #[error("the PDF has more than {MOST_PAGES} pages")]
     TooLong,
     #[error("a picture in the PDF cannot be decoded")]
@@ -32,6 +34,8 @@ pub enum Fault {
     Font,
     #[error("the PDF's form has values that are not drawn in it. Print it to a new PDF")]
     Form,
+    #[error("the PDF has notes or marks that are not drawn in it. Print it to a new PDF")]
+    Markup,
 }
 
 /// Readers allow some bytes before the mark.
@@ -41,10 +45,12 @@ pub fn is_pdf(bytes: &[u8]) -> bool {
 }
 
 fn open(file: Vec<u8>) -> Result<Pdf, Fault> {
-    Pdf::new(file).map_err(|cause| match cause {
+    let pdf = Pdf::new(file).map_err(|cause| match cause {
         LoadPdfError::Decryption(_) => Fault::Locked,
         LoadPdfError::Invalid => Fault::Damaged,
-    })
+    })?;
+    omissions::check_file(&pdf)?;
+    Ok(pdf)
 }
 
 /// The nominal size of each page, upright. There is at least one.
@@ -63,56 +69,36 @@ pub fn sizes(file: Vec<u8>) -> Result<Vec<Size>, Fault> {
 pub fn draw(file: Vec<u8>, index: usize, (width, height): Size) -> Result<RgbImage, Fault> {
     let pdf = open(file)?;
     let page = pdf.pages().get(index).ok_or(Fault::Damaged)?;
-    if has_undrawn_value(page) {
-        return Err(Fault::Form);
-    }
-    let fault = Arc::new(OnceLock::new());
-    let (of_warnings, of_fonts) = (fault.clone(), fault.clone());
+    omissions::check_page(&pdf, page)?;
+    let [lacks_picture, lacks_font] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    let (of_warnings, of_fonts) = (lacks_picture.clone(), lacks_font.clone());
     let usual = InterpreterSettings::default();
-    let usual_font = usual.font_resolver.clone();
+    let stand_in = usual.font_resolver.clone();
     let settings = InterpreterSettings {
         warning_sink: Arc::new(move |warning| {
             if let InterpreterWarning::ImageDecodeFailure = warning {
-                let _ = of_warnings.set(Fault::Picture);
+                of_warnings.store(true, Relaxed);
             }
         }),
         font_resolver: Arc::new(move |query| {
-            if is_east_asian(query) {
-                let _ = of_fonts.set(Fault::Font);
-            }
-            usual_font(query)
+            of_fonts.store(true, Relaxed);
+            stand_in(query)
         }),
         ..usual
     };
-    let (own_width, own_height) = page.render_dimensions();
+    let (points_across, points_down) = page.render_dimensions();
     // The scaled size is rounded down, so a little more is asked for.
-    let [x_scale, y_scale] = [(width, own_width), (height, own_height)]
+    let [x_scale, y_scale] = [(width, points_across), (height, points_down)]
         .map(|(pixels, points)| (pixels as f32 + 0.25) / points);
     let size = PixmapSettings { x_scale, y_scale, bg_color: WHITE };
     let drawn =
         hayro::render(page, &RenderCache::new(), &settings, &RenderSettings::default(), &size);
-    if let Some(&fault) = fault.get() {
-        return Err(fault);
+    if lacks_picture.load(Relaxed) {
+        return Err(Fault::Picture);
+    }
+    if lacks_font.load(Relaxed) && omissions::has_blank_letters(page) {
+        return Err(Fault::Font);
     }
     let pixels = drawn.data().iter().flat_map(|pixel| [pixel.r, pixel.g, pixel.b]);
     RgbImage::from_raw(width, height, pixels.collect()).ok_or(Fault::Damaged)
-}
-
-/// The fonts that stand in for missing ones have no Chinese, Japanese or Korean letters.
-fn is_east_asian(query: &FontQuery) -> bool {
-    use CidFamily::{AdobeCNS1, AdobeGB1, AdobeJapan1, AdobeKorea1};
-    let FontQuery::Fallback(font) = query else { return false };
-    let family = font.character_collection.as_ref().map(|collection| &collection.family);
-    matches!(family, Some(AdobeJapan1 | AdobeGB1 | AdobeCNS1 | AdobeKorea1))
-}
-
-/// Some programs fill in a form's text and leave it to the viewer to draw, which this one does not.
-fn has_undrawn_value(page: &Page) -> bool {
-    let is_undrawn = |field: Dict| {
-        let value =
-            |field: &Dict| field.get::<object::String>("V").map(|text| !text.as_bytes().is_empty());
-        let is_filled = value(&field).or_else(|| value(&field.get("Parent")?));
-        is_filled == Some(true) && !field.contains_key("AP")
-    };
-    page.raw().get::<Array>("Annots").is_some_and(|all| all.filter_iter::<Dict>().any(is_undrawn))
 }
