@@ -14,6 +14,7 @@ use crate::service::{self, Answer, Preferences, Said, Service};
 use crate::storage::{Output, files};
 use crate::support::parallel::map_in_parallel;
 use crate::support::progress::Progress;
+use crate::support::wording::plain_error;
 use crate::verify::Status;
 
 pub struct Auditor {
@@ -76,7 +77,7 @@ impl Auditor {
     }
 
     fn start(&self, Given { photo, caption, .. }: &Given) -> Result<Answer> {
-        let text = caption.as_ref().map_err(|cause| anyhow!("{cause:#}"))?.clone();
+        let text = caption.as_ref().map_err(|cause| anyhow!(plain_error(cause)))?.clone();
         let catalog = self.service.catalog();
         let options = catalog.settle(self.preferences.clone(), None)?;
         let message = Message::about_file(photos::read(photo)?, Message::DESCRIBE)?;

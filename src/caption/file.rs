@@ -1,17 +1,18 @@
 //! The file that captions are added to. It is written at the end of a run, and until then they are
 //! kept in a journal beside it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::record::{self, Photo, Record};
-use super::table::Table;
+use super::table::{Table, key};
 use super::{Outcome, Row};
 use crate::storage::journal::Journal;
 use crate::storage::{Settings, check_settings, files};
+use crate::support::wording::plain_error;
 
 pub struct CaptionFile {
     path: PathBuf,
@@ -83,6 +84,11 @@ impl CaptionFile {
             .filter(|_| self.record.digest(file).is_none_or(|known| known == digest))
     }
 
+    /// The objects that the check supported when the photo's row was made.
+    pub fn supported_objects(&self, file: &str) -> Vec<String> {
+        self.table.supported_objects(file).unwrap_or_default()
+    }
+
     pub fn saved(&self, digest: &str, page: Option<usize>) -> Option<&Row> {
         self.saved.get(&(digest.into(), page))
     }
@@ -97,12 +103,19 @@ impl CaptionFile {
     ) -> Result<()> {
         // The user may have edited it meanwhile.
         let mut table = if self.overwrites { self.table } else { Table::read(&self.path, true)? };
+        let mut outdated = HashSet::new();
+        let mut described = Vec::new();
+        let mut last_pages = HashMap::new();
         for (photo, outcome) in outcomes {
+            let (Outcome::Described(row, _) | Outcome::UpToDate(row, _) | Outcome::Failed(row)) =
+                &outcome;
+            last_pages.extend(row.page.map(|page| (key(&row.file), page)));
             let (file, digest) = match outcome {
                 Outcome::Failed(Row { file, page, error: Some(cause), .. })
                     if table.caption(&file, page).is_some() =>
                 {
                     tracing::warn!("{file} keeps its earlier caption: {cause}");
+                    outdated.insert(file);
                     continue;
                 }
                 Outcome::Failed(row) => {
@@ -115,9 +128,13 @@ impl CaptionFile {
                 }
                 Outcome::UpToDate(row, digest) => (row.file, digest),
             };
-            self.record.add(&file, Photo { place: record::place(photo, &self.path), digest });
+            described.push((file, Photo { place: record::place(photo, &self.path), digest }));
         }
-        files::write(&self.path, &table.bytes()?)?;
+        // Under its new digest, a PDF's outdated page would never be tried again.
+        for (file, photo) in described.into_iter().filter(|(file, _)| !outdated.contains(file)) {
+            self.record.add(&file, photo);
+        }
+        files::write(&self.path, &table.without_lost_pages(&last_pages).bytes()?)?;
         self.record.write(&self.path)?;
         let journal = journal_path(&self.path);
         std::fs::remove_file(&journal)
@@ -134,7 +151,9 @@ fn journal_path(path: &Path) -> PathBuf {
 fn resume(journal: &Journal, path: &Path, settings: &Settings) -> Result<Saved> {
     let mut begun = Settings::new();
     let mut saved = HashMap::new();
-    for entry in journal.read().map_err(|cause| anyhow!("{cause:#}. Choose another --out"))? {
+    for entry in
+        journal.read().map_err(|cause| anyhow!("{}. Choose another --out", plain_error(&cause)))?
+    {
         match entry {
             Entry::Settings(settings) => begun = settings,
             Entry::Caption { digest, row } => _ = saved.insert((digest, row.page), *row),
@@ -154,6 +173,7 @@ fn read(path: &Path, overwrites: bool) -> Result<(Table, Option<Record>)> {
     let read =
         Record::of(path).and_then(|record| Ok((Table::read(path, record.is_some())?, record)));
     read.map_err(|cause| {
-        anyhow!("cannot add captions to {}: {cause:#}. Choose another --out, or replace it with --overwrite", path.display())
+        let cause = plain_error(&cause);
+        anyhow!("cannot add captions to {}: {cause}. Choose another --out, or replace it with --overwrite", path.display())
     })
 }

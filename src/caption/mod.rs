@@ -63,6 +63,14 @@ pub struct Row {
     error: Option<String>,
 }
 
+impl Row {
+    fn supported_objects(&self) -> Vec<String> {
+        let objects = self.verification.objects.iter();
+        let supported = objects.filter(|object| object.verdict.supported == Some(true));
+        supported.map(|object| object.text.clone()).collect()
+    }
+}
+
 /// What comes of one photo.
 enum Outcome {
     /// With the photo's digest.

@@ -66,9 +66,16 @@ impl Output {
             let (Outcome::Described(row, _) | Outcome::UpToDate(row, _)) = outcome else {
                 return None;
             };
-            let is_new = matches!(outcome, Outcome::Described(..));
+            let objects = || match (outcome, &self.file) {
+                (Outcome::UpToDate(..), Some(file)) => file.supported_objects(&row.file),
+                _ => row.supported_objects(),
+            };
             let is_wanted = row.page.is_none() && !sidecars.kinds.is_empty();
-            is_wanted.then(|| Captioned { photo, row: row.clone(), is_new })
+            is_wanted.then(|| Captioned {
+                photo,
+                caption: row.caption.trim().into(),
+                objects: objects(),
+            })
         });
         let captioned = Vec::from_iter(captioned);
         // The file comes first, so that a folder that cannot be written to loses no caption.

@@ -9,19 +9,25 @@ use walkdir::{DirEntry, WalkDir};
 const PHOTOS: &str = "jpg jpeg jpe jfif png webp gif bmp tif tiff heic heif hif";
 
 /// Only PDF can be read. The others are listed so that such a file's row says so.
-const OTHER_PICTURES: &str = "pdf avif jxl jp2 psd svg dng cr2 cr3 nef nrw arw raf orf rw2 pef srw";
+const OTHER_PICTURES: &str = "pdf avif jxl jp2 psd svg tga exr pbm pgm ppm \
+    dng crw cr2 cr3 nef nrw arw srf sr2 raf orf rw2 rwl pef srw mrw 3fr iiq x3f";
 
 /// Where storage boxes and systems keep thumbnails, old versions and deleted files.
-const NOT_THE_USERS: [&str; 8] = [
+const NOT_THE_USERS: [&str; 10] = [
     "@eaDir",
     "#recycle",
     "#snapshot",
     "@Recycle",
+    "@Recently-Snapshot",
+    "@__thumb",
     "$RECYCLE.BIN",
     "RECYCLER",
     "System Volume Information",
     "__MACOSX",
 ];
+
+/// In a library of Apple's Photos.
+const APPLE_THUMBNAILS: &str = "resources/derivatives";
 
 const LARGEST_FILE: ByteSize = ByteSize::mib(512);
 
@@ -68,6 +74,7 @@ fn find(paths: &[PathBuf], suffixes: &str) -> Result<Vec<PathBuf>> {
 fn is_hidden(entry: &DirEntry) -> bool {
     let name = entry.file_name();
     name.as_encoded_bytes().starts_with(b".")
+        || entry.path().ends_with(APPLE_THUMBNAILS)
         || NOT_THE_USERS.iter().any(|other| name.eq_ignore_ascii_case(other))
 }
 

@@ -2,13 +2,13 @@
 //! write, or that has been changed since, is never replaced.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use minijinja::{Environment, context};
 use serde_json::json;
 
-use super::Row;
 use super::photos::spelt;
 use crate::storage::files;
 
@@ -21,7 +21,7 @@ const METADATA: &str = "metadata.jsonl";
 pub enum Sidecar {
     Text,
     Xmp,
-    /// One file for a whole folder, as Hugging Face's `imagefolder` loads it.
+    /// One file for each folder, as Hugging Face's `imagefolder` loads it.
     Metadata,
 }
 
@@ -33,33 +33,36 @@ pub struct Sidecars<'a> {
 
 pub(super) struct Captioned<'a> {
     pub photo: &'a Path,
-    pub row: Row,
-    /// A row from an earlier run has no keywords, so its XMP sidecar is better than a new one.
-    pub is_new: bool,
+    pub caption: String,
+    /// Those that the check supported.
+    pub objects: Vec<String>,
 }
 
 impl Sidecars<'_> {
-    pub(super) fn write(&self, rows: &[Captioned]) -> Result<()> {
+    pub(super) fn write(&self, all: &[Captioned]) -> Result<()> {
         let mut wanted = Vec::new();
-        for Captioned { photo, row, is_new } in rows {
+        // `imagefolder` would not use a list above the folders `train` and `test`.
+        let mut lists = BTreeMap::<_, String>::new();
+        for captioned @ Captioned { photo, caption, .. } in all {
             if self.kinds.contains(&Sidecar::Text) {
-                wanted.push((photo.with_extension("txt"), format!("{}\n", row.caption.trim())));
+                wanted.push((photo.with_extension("txt"), format!("{caption}\n")));
             }
-            if !self.kinds.contains(&Sidecar::Xmp) {
-                continue;
+            if self.kinds.contains(&Sidecar::Xmp) {
+                // Photo tools take ours in place of one with the shorter name, which may hold ratings.
+                let others = ["xmp", "XMP"].map(|suffix| photo.with_extension(suffix));
+                let other = others.into_iter().find(|other| other.exists());
+                wanted.push((other.unwrap_or(photo.with_added_extension("xmp")), xmp(captioned)?));
             }
-            // Photo tools take ours in place of one with the shorter name, which may hold ratings.
-            let other = photo.with_extension("xmp");
-            let path = if other.exists() { other } else { photo.with_added_extension("xmp") };
-            if *is_new || !path.exists() {
-                wanted.push((path, xmp(row)?));
+            // A photo that is named alone must not shorten its folder's list.
+            if self.kinds.contains(&Sidecar::Metadata)
+                && self.roots.iter().any(|root| root != photo && photo.starts_with(root))
+                && let Some(name) = photo.file_name().and_then(OsStr::to_str)
+            {
+                let line = json!({"file_name": name, "text": caption});
+                *lists.entry(photo.with_file_name(METADATA)).or_default() += &format!("{line}\n");
             }
         }
-        let folders = self
-            .roots
-            .iter()
-            .filter(|root| root.is_dir() && self.kinds.contains(&Sidecar::Metadata));
-        wanted.extend(folders.map(|folder| (folder.join(METADATA), metadata(folder, rows))));
+        wanted.extend(lists);
 
         let mut by_folder = BTreeMap::<_, Vec<_>>::new();
         for (path, text) in &wanted {
@@ -90,15 +93,15 @@ fn write_ours(ledger_path: &Path, sidecars: &[(&Path, &str)]) -> Result<()> {
     files::write(ledger_path, &serde_json::to_vec(&ledger)?).and(written)
 }
 
-/// The keywords are the supported objects.
-fn xmp(Row { caption, verification, .. }: &Row) -> Result<String> {
-    let supported =
-        verification.objects.iter().filter(|object| object.verdict.supported == Some(true));
-    let keywords = BTreeSet::from_iter(supported.map(|object| object.text.to_lowercase()));
+fn xmp(Captioned { caption, objects, .. }: &Captioned) -> Result<String> {
+    // The user may have corrected the caption since it was checked.
+    let lowered = caption.to_lowercase();
+    let keywords = objects.iter().map(|object| object.to_lowercase());
+    let keywords = BTreeSet::from_iter(keywords.filter(|keyword| lowered.contains(keyword)));
     // XML cannot hold these, even escaped.
     let is_forbidden =
         |c: char| c.is_control() && c != '\n' || matches!(c, '\u{fffe}' | '\u{ffff}');
-    let description = caption.trim().replace(is_forbidden, " ");
+    let description = caption.replace(is_forbidden, " ");
     // minijinja escapes because the name ends in `.xml`.
     let template = include_str!("sidecar.xml");
     Ok(Environment::new().render_named_str(
@@ -106,12 +109,4 @@ fn xmp(Row { caption, verification, .. }: &Row) -> Result<String> {
         template,
         context!(description, keywords),
     )?)
-}
-
-fn metadata(folder: &Path, rows: &[Captioned]) -> String {
-    let line = |Captioned { photo, row, .. }: &Captioned| {
-        let name = photo.strip_prefix(folder).ok()?.to_str()?;
-        Some(format!("{}\n", json!({"file_name": name, "text": row.caption.trim()})))
-    };
-    rows.iter().filter_map(line).collect()
 }

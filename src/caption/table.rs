@@ -1,7 +1,7 @@
 //! The output file, as CSV for a spreadsheet or as JSON lines for a program. Whatever the user has
 //! changed or added in it is kept.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -125,6 +125,41 @@ impl Table {
 
     pub fn caption(&self, file: &str, page: Option<usize>) -> Option<&str> {
         self.photos.get(&(key(file), page))?.1.as_deref()
+    }
+
+    pub fn supported_objects(&self, file: &str) -> Option<Vec<String>> {
+        let (line, _) = *self.photos.get(&(key(file), None))?;
+        Some(match &self.lines {
+            Lines::Csv(Csv { header, rows, .. }) => {
+                let list = |name| Some(rows[line].get(column(header, name)?)?.split(", "));
+                let doubted = Vec::from_iter(list("doubted")?);
+                let supported = list("objects")?.filter(|object| !doubted.contains(object));
+                // Each name is followed by its confidence.
+                supported.filter_map(|object| Some(object.rsplit_once(' ')?.0.into())).collect()
+            }
+            Lines::Json(lines) => {
+                let row: Value = lines[line].parse().ok()?;
+                let objects = row["objects"].as_array()?.iter();
+                let supported = objects.filter(|object| object["supported"] == true);
+                supported.filter_map(|object| Some(object["text"].as_str()?.into())).collect()
+            }
+        })
+    }
+
+    /// For each PDF in `last_pages`, drops the rows of pages that it no longer has, and the row from
+    /// when it could not be opened.
+    pub fn without_lost_pages(mut self, last_pages: &HashMap<PathBuf, usize>) -> Self {
+        let lost = self.photos.drain().filter_map(|((file, page), (line, caption))| {
+            let last = *last_pages.get(&file)?;
+            page.map_or(caption.is_none(), |page| page > last).then_some(line)
+        });
+        let lost = HashSet::<_>::from_iter(lost);
+        let mut is_kept = (0..).map(|line| !lost.contains(&line));
+        match &mut self.lines {
+            Lines::Csv(Csv { rows, .. }) => rows.retain(|_| is_kept.next() == Some(true)),
+            Lines::Json(lines) => lines.retain(|_| is_kept.next() == Some(true)),
+        }
+        self
     }
 
     fn len(&self) -> usize {

@@ -71,8 +71,8 @@ fn sidecars_are_written_and_only_our_own_are_replaced() {
     );
     assert_eq!(desk.read("set/a.txt"), format!("{}\n", captions[0]));
     assert_eq!(
-        rows(&desk, "set/metadata.jsonl")[2],
-        json!({"file_name": "deep/b.png", "text": captions[2]})
+        rows(&desk, "set/deep/metadata.jsonl")[0],
+        json!({"file_name": "b.png", "text": captions[2]})
     );
     assert!(desk.path("set/deep/b.png.xmp").exists() && !desk.path("set/c.png.xmp").exists());
 
@@ -80,7 +80,6 @@ fn sidecars_are_written_and_only_our_own_are_replaced() {
     let mut edited = rows(&desk, "out.jsonl");
     edited[0]["caption"] = json!("A <b> & \u{7}\"c\"");
     desk.lines("out.jsonl", edited);
-    std::fs::remove_file(desk.path("set/a.png.xmp")).unwrap();
     caption(&desk, command, 0);
     assert_has(&desk.read("set/a.txt"), "A <b> &");
     assert_has(&desk.read("set/a.png.xmp"), ">A &lt;b&gt; &amp;  &quot;c&quot;<");
@@ -88,4 +87,30 @@ fn sidecars_are_written_and_only_our_own_are_replaced() {
         ["c.txt", "c.xmp", "deep/b.txt"].map(|name| desk.read(&format!("set/{name}"))),
         ["Mine", "Mine", "Corrected"]
     );
+}
+
+#[test]
+fn a_stored_rows_keywords_are_the_supported_objects_that_its_caption_still_has() {
+    let desk = Desk::new();
+    let header = "file,caption,objects,doubted,removed,error";
+    let row = r#"a.png,A Hot dog and a cup,"hot dog 0.91, cup 0.20, fork 0.95",cup 0.20,,"#;
+    desk.write("a.png", photo("one")).write("out.csv", format!("{header}\n{row}\n"));
+    caption(&desk, "a.png --sidecar xmp --out out.csv", 0);
+    assert_has(&desk.read("a.png.xmp"), "<rdf:Bag><rdf:li>hot dog</rdf:li></rdf:Bag>");
+}
+
+#[test]
+fn a_replaced_pdf_has_rows_for_its_pages_alone() {
+    let desk = Desk::new();
+    desk.write("box/a.png", photo("one"));
+    let pages_after = |file: Vec<u8>, code| {
+        caption(desk.write("box/b.pdf", file), "box --out out.jsonl", code);
+        Value::from_iter(rows(&desk, "out.jsonl")[1..].iter().map(|row| row["page"].clone()))
+    };
+    assert_eq!(pages_after(b"%PDF-1.7".into(), 3), json!([null]));
+    assert_eq!(pages_after(pdf(&[("", BLUE); 3], &[], ""), 0), json!([1, 2, 3]));
+    let undrawn = "/Annots[<</Subtype/Ink/Rect[0 0 9 9]>>]";
+    for _ in 0..2 {
+        assert_eq!(pages_after(pdf(&[("", RED_TOP), (undrawn, BLUE)], &[], ""), 3), json!([1, 2]));
+    }
 }

@@ -48,18 +48,21 @@ def test_docling_turns_a_pdf_into_markdown(tmp_path):
 
 
 def test_exiftool_and_datasets_read_the_sidecars(tmp_path):
-    (tmp_path / "set").mkdir()
-    shutil.copy(FIXTURES / "pictures/wide.png", tmp_path / "set")
+    (tmp_path / "set/train").mkdir(parents=True)
+    shutil.copy(FIXTURES / "pictures/wide.png", tmp_path / "set/train")
     caption = 'A <red> "café" & a dog/cat 🐕'
-    row = {"file": "set/wide.png", "caption": caption, "objects": [], "removed": [], "error": None}
+    objects = [{"text": name, "supported": name != "cat"} for name in ["café", "dog", "cat"]]
+    row = {"file": "set/train/wide.png", "caption": caption, "objects": objects}
+    row |= {"removed": [], "error": None}
     (tmp_path / "out.jsonl").write_text(json.dumps(row))
     command = [ROOT / "target/release/pti", "caption", "set", "--model", FIXTURES / "tiny"]
     subprocess.run(
         [*command, "--sidecar=xmp,metadata", "--out=out.jsonl"], cwd=tmp_path, check=True
     )
 
-    read = [find_program("exiftool"), "-json", tmp_path / "set/wide.png.xmp"]
-    assert json.loads(subprocess.check_output(read))[0]["Description"] == caption
+    read = [find_program("exiftool"), "-json", tmp_path / "set/train/wide.png.xmp"]
+    [tags] = json.loads(subprocess.check_output(read))
+    assert (tags["Description"], tags["Subject"]) == (caption, ["café", "dog"])
     folder = datasets.load_dataset(
         "imagefolder", data_dir=tmp_path / "set", cache_dir=tmp_path / "cache", split="train"
     )
