@@ -102,16 +102,21 @@ pub fn parse(body: &[u8], limits: &Settings) -> Result<Map<String, Value>, ApiEr
         let cause = crate::support::wording::plain_cause(&error);
         refuse(format!("is not a JSON object: {cause}")).logged_as("the body is not a JSON object")
     })?;
-    fields.values_mut().for_each(make_whole);
+    for (name, field) in &mut fields {
+        // Other objects, such as a tool's schema, reach the model as they are written.
+        make_whole(field, ["pti", "decoding"].contains(&&**name));
+    }
     Ok(fields)
 }
 
 /// Some languages have only floats, and write a count as `2.0`.
-fn make_whole(field: &mut Value) {
+fn make_whole(field: &mut Value, enters_objects: bool) {
     const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() <= LARGEST_EXACT;
     if let Value::Array(items) = field {
-        items.iter_mut().for_each(make_whole);
+        items.iter_mut().for_each(|item| make_whole(item, enters_objects));
+    } else if let Some(inner) = field.as_object_mut().filter(|_| enters_objects) {
+        inner.values_mut().for_each(|value| make_whole(value, true));
     } else if let Some(number) = field.as_f64().filter(|number| field.is_f64() && is_whole(number))
     {
         *field = (number as i64).into();

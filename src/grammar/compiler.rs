@@ -100,13 +100,42 @@ impl Grammars {
         most: usize,
         values: Values,
     ) -> Result<Matcher> {
-        let fault = |tool: &Tool| format!("the schema of `{}` cannot be enforced", tool.name);
+        self.calls_as_given(tools, style, most, values).or_else(|_| {
+            // The error does not say which tool is at fault, so each is tried alone.
+            let started = Instant::now();
+            let mut tools = tools.to_vec();
+            for tool in tools.iter_mut().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
+                let alone = |tool: &Tool| {
+                    self.json_matcher(arguments_schema(tool)?, values, tool.is_strict)
+                };
+                let outcome = alone(tool).or_else(|error| match tool.is_strict {
+                    true => Err(error),
+                    false => {
+                        schema::keep_names_and_types(&mut tool.parameters);
+                        alone(tool)
+                    }
+                });
+                outcome
+                    .with_context(|| format!("the schema of `{}` cannot be enforced", tool.name))?;
+            }
+            let matcher = self.calls_as_given(&tools, style, most, values);
+            matcher.map_err(|_| anyhow!("they are too complex to enforce together"))
+        })
+    }
+
+    fn calls_as_given(
+        &self,
+        tools: &[Tool],
+        style: CallStyle,
+        most: usize,
+        values: Values,
+    ) -> Result<Matcher> {
         let mut signatures = Signatures::default();
         let mut arguments = HashMap::new();
         let mut rules = Vec::new();
         let mut grammars = Vec::new();
         for (index, tool) in tools.iter().enumerate() {
-            let mut schema = arguments_schema(tool).with_context(|| fault(tool))?;
+            let mut schema = arguments_schema(tool)?;
             arguments.insert(tool.name.clone(), values.allow_in(&mut schema));
             let mut inner = Vec::new();
             let mut refer = |schema| {
@@ -119,23 +148,13 @@ impl Grammars {
                 Notation::Xml => signatures.add(&tool.name, schema, refer),
             });
             for (name, schema) in inner {
-                let (grammar, _) =
-                    json_grammar(schema, tool.is_strict).with_context(|| fault(tool))?;
+                let (grammar, _) = json_grammar(schema, tool.is_strict)?;
                 grammars.push(GrammarWithLexer { name: Some(name), ..grammar });
             }
         }
         grammars.insert(0, GrammarWithLexer::from_lark(calls_in_lark(&rules, style, most)));
         let grammar = TopLevelGrammar { grammars, max_tokens: None };
-        let matcher = self.matcher(grammar, Some(style.notation()));
-        let mut matcher = matcher.or_else(|_| {
-            // The error does not say which tool is at fault, so each is tried alone.
-            let started = Instant::now();
-            for tool in tools.iter().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
-                self.json_matcher(arguments_schema(tool)?, values, tool.is_strict)
-                    .with_context(|| fault(tool))?;
-            }
-            Err(anyhow!("they are too complex to enforce together"))
-        })?;
+        let mut matcher = self.matcher(grammar, Some(style.notation()))?;
         matcher.signatures = (style.notation() == Notation::Xml).then(|| Arc::new(signatures));
         matcher.arguments = arguments.into();
         Ok(matcher)

@@ -30,6 +30,7 @@ const ANNOTATIONS: [&str; 11] = [
     "$id",
     "$comment",
 ];
+const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 const MAPS_OF_SCHEMAS: [&str; 2] = ["properties", "patternProperties"];
 const SCHEMAS_OR_LISTS: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
@@ -101,6 +102,16 @@ pub fn restate(original: &Value, is_strict: bool) -> (Value, Obstacles) {
         }
     }
     (schema, restater.obstacles)
+}
+
+/// Leaves of an object's schema only what can always be enforced.
+pub fn keep_names_and_types(schema: &mut Keywords) {
+    schema.retain(|keyword, _| ["type", "properties", "required"].contains(&&**keyword));
+    let properties = schema.get_mut("properties").and_then(Value::as_object_mut);
+    for property in properties.into_iter().flat_map(Map::values_mut) {
+        let kind = property["type"].as_str().filter(|kind| TYPES.contains(kind));
+        *property = kind.map_or(json!({}), |kind| json!({"type": kind}));
+    }
 }
 
 /// Whether a keyword only describes a value, and rules none out.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Server, assert_has, finish, pti, status_and_json, user, with};
+use crate::harness::{CASES, Server, assert_has, finish, pti, status_and_json, user, with};
 use crate::tools::function;
 
 #[test]
@@ -14,6 +14,9 @@ fn a_byte_order_mark_whole_floats_and_many_stops() {
     let body = format!("\u{feff}{}", with(&user(json!("Hi")), fields));
     let (status, response) = status_and_json(server.post(&body));
     assert_eq!((status, &response["usage"]["completion_tokens"]), (200, &json!(4)), "{response}");
+    let mut request = CASES["low"].request();
+    request["pti"]["layers"] = json!([1.0, 1.0]);
+    assert_eq!(server.chat(&request)["pti"]["layers"], json!([1, 1]));
 }
 
 #[test]
@@ -59,6 +62,25 @@ fn a_tool_that_is_not_strict_keeps_the_rules_that_can_be_enforced() {
     assert!(arguments["tags"][0] == "a" && arguments["kind"].is_boolean(), "{arguments}");
     assert!(arguments["code"].as_str().unwrap().chars().count() <= 2);
     assert!((1..=3).contains(&arguments["size"].as_u64().unwrap()));
+}
+
+#[test]
+fn a_tool_that_is_not_strict_keeps_at_least_its_arguments_names() {
+    let server = Server::tiny("");
+    for odd in [
+        json!({"type": "string", "pattern": r"\bfoo\b"}),
+        json!({"type": "object", "propertyNames": {"pattern": "^(?!__).*$"}}),
+        json!({"type": "any"}),
+        json!({"$ref": "other.json"}),
+    ] {
+        let properties = json!({"sure": {"type": "boolean"}, "odd": odd});
+        let parameters = json!({"properties": properties, "required": ["sure"]});
+        let tool = json!({"type": "function", "function": {"name": "f", "parameters": parameters}});
+        let fields = json!({"tools": [tool], "tool_choice": "required", "max_tokens": 60});
+        let response = server.chat(&with(&user(json!("Hi")), fields));
+        let call = &response["choices"][0]["message"]["tool_calls"][0]["function"];
+        assert!(call["arguments"].as_str().unwrap().starts_with(r#"{"sure": "#), "{response}");
+    }
 }
 
 #[test]
