@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from servers import (
@@ -81,9 +82,14 @@ def give_key(page, key):
     page.keyboard.press("Enter")
 
 
+def type_number(field, number):
+    """In Firefox, Playwright's `fill` leaves such a field empty."""
+    field.press("ControlOrMeta+a")
+    field.press_sequentially(str(number))
+
+
 def limit_tokens(page, tokens):
-    page.get_by_label("Most tokens").press("ControlOrMeta+a")
-    page.keyboard.type(str(tokens))
+    type_number(page.get_by_label("Most tokens"), tokens)
 
 
 def pick(page, photo=PHOTO):
@@ -189,7 +195,7 @@ def test_a_slider_follows_the_mouse_from_zero_and_across_it(page):
 def test_a_strength_can_be_typed_and_reset(page, case):
     pick(page)
     press(page, "Ask")
-    page.get_by_role("spinbutton", name="Image value").fill("0.37")
+    type_number(page.get_by_role("spinbutton", name="Image value"), 0.37)
     expect(page.locator("#treated .applied")).to_contain_text("image value 0.37")
     press(page, "Reset")
     expect(page.locator("#treated .applied")).not_to_contain_text("0.37")
@@ -244,6 +250,27 @@ def test_colours_premises_fields_and_the_status_are_shown(page):
     expect(page.locator("#treated li")).to_have_text(claims)
     expect(page.locator("#treated .status")).to_contain_text("Doubted")
     expect(page.locator("#fields td")).to_have_text(["unsure", "12", "30%", "sure", "A", "90%"])
+
+
+def test_a_pdf_is_shown_beside_its_fields(page, tmp_path):
+    Image.open(PHOTO).save(tmp_path / "bill.pdf")
+    field = {"start": 0, "end": 2, "confidence": 0.9, "supported": True, "path": "/total"}
+    verification = {"objects": [], "details": [], "premises": [], "fields": [field]}
+    reply_with(page, lambda _: {"delta": {"content": "12"}, "verification": verification})
+    hand_over(page, "drop", "bill.pdf", "application/pdf", (tmp_path / "bill.pdf").read_bytes())
+    expect(page.locator("#hint")).to_have_text("bill.pdf")
+    press(page, "Ask")
+    expect(page.locator("#fields td")).to_have_text(["total", "12", "90%"])
+    has_viewer = page.evaluate("navigator.pdfViewerEnabled")
+    expect(page.locator("#fields iframe")).to_be_visible(visible=has_viewer)
+
+
+def test_a_bad_schema_is_brought_into_sight(page):
+    page.get_by_text("Ask for fields").click()
+    page.get_by_label("JSON schema").fill("{")
+    page.get_by_text("Ask for fields").click()
+    press(page, "Ask")
+    expect(page.get_by_label("JSON schema")).to_be_visible()
 
 
 def test_a_pdf_is_sent_and_a_damaged_one_is_named(page):

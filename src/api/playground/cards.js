@@ -33,6 +33,8 @@ function drawFieldTable() {
   const card = element("fields");
   set(card, { hidden: verification.fields.length === 0 });
   set(card.querySelector("img"), question?.photo.canBeShown ? { src: question.photo.url, hidden: false } : { hidden: true });
+  const viewerUrl = verification.fields.length > 0 && question?.photo.viewerUrl;
+  set(card.querySelector("iframe"), viewerUrl ? { src: `${viewerUrl}#toolbar=0&view=FitH`, hidden: false } : { hidden: true });
   card.querySelector("tbody")?.replaceChildren(...drawFields(content, verification.fields));
 }
 

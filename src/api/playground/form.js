@@ -60,7 +60,10 @@ function drawSliders() {
   const stored = storedStrengths();
   const current = strengths();
   for (const name of STRENGTHS) {
-    const reach = Math.min(STRONGEST, Math.floor(Math.abs(stored[name])) + 1);
+    const needed = Math.max(Math.floor(Math.abs(stored[name])) + 1, Math.ceil(Math.abs(current[name])));
+    // A scale that shrank during a drag would pull the value with it.
+    const least = field(name).matches(":active, :focus") ? Number(field(name).max) : 0;
+    const reach = Math.min(STRONGEST, Math.max(needed, least));
     const typed = field(`${name}-typed`);
     set(field(name), { min: `${-reach}`, max: `${reach}`, value: `${current[name]}`, disabled: !canSteer() });
     set(typed, { disabled: !canSteer() });

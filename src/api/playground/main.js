@@ -2,7 +2,7 @@
 
 import { askBoth, catchUp, connect, stop } from "./asking.js";
 import { drawCards } from "./cards.js";
-import { element, field } from "./dom.js";
+import { element, field, set } from "./dom.js";
 import { drawForm } from "./form.js";
 import { readPhoto } from "./photo.js";
 import { curl, python } from "./snippets.js";
@@ -132,6 +132,8 @@ element("verify").oninput = () => {
 };
 element("alias").oninput = () => chooseAlias(field("alias").value);
 element("schema").oninput = () => edit({ schema: field("schema").value });
+// A browser cannot say what is wrong with a field that is out of sight.
+element("schema").oninvalid = () => set(element("schema-panel"), { open: true });
 element("reset").onclick = () => {
   edit({ moved: {} });
   askAgain();

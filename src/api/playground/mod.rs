@@ -9,7 +9,7 @@ use axum::routing::get;
 use super::App;
 
 /// The page loads nothing from elsewhere, and no text in it can become a script.
-const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
+const POLICY: &str = "default-src 'self'; img-src data:; frame-src blob:; object-src blob:; base-uri 'none'; frame-ancestors 'none'";
 
 macro_rules! asset {
     ($name:literal, $kind:literal) => {

@@ -22,7 +22,9 @@ export async function readPhoto(file, isOnDisk) {
     picture.onerror = () => resolve(false);
   });
   if (!canBeShown && SHOWN_TYPES.includes(file.type)) throw new Error(`${file.name} is not a picture, or is damaged.`);
-  return { name: file.name, type: file.type || "image/jpeg", url, isOnDisk, canBeShown };
+  // With any other type, the frame could run the file as a page of this site.
+  const viewerUrl = file.type === "application/pdf" && navigator.pdfViewerEnabled ? URL.createObjectURL(file) : undefined;
+  return { name: file.name, type: file.type || "image/jpeg", url, isOnDisk, canBeShown, viewerUrl };
 }
 
 /**

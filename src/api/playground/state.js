@@ -10,6 +10,7 @@
  * @property {string} url A data URL.
  * @property {boolean} isOnDisk Whether copied code can read it by its name.
  * @property {boolean} canBeShown Browsers cannot show every kind that the server reads.
+ * @property {string} [viewerUrl] For a PDF, if the browser has a viewer.
  */
 
 /**
