@@ -131,6 +131,25 @@ fn chair() {
 }
 
 #[test]
+fn the_page_has_the_verdicts_own_figures_and_every_photo_with_inventions_first() {
+    let desk = Desk::new();
+    desk.label(&vec![vec!["person", "dog"]; 60]);
+    // Cut to the first arm's recall, the second loses its invention, which its whole captions have.
+    let texts = |usual, odd| (0..60).map(move |photo| if photo < 45 { usual } else { odd });
+    desk.captions("a", texts("A man.", "A cat, a man."));
+    desk.captions("b", texts("A man and a dog.", "A man and a dog and a cat."));
+    let report = desk.eval("chair --instances instances.json --answers a --answers b");
+    assert_has(report["verdicts"][0]["reason"].as_str().unwrap(), "-25.0");
+    let page = desk.read("run/report.html");
+    let (_, at_equal_recall) = page.split_once("<h2>At equal recall").unwrap();
+    assert_has(at_equal_recall.split("</table>").next().unwrap(), "<td>-25.0 (");
+    let photos = Vec::from_iter(page.split("<article>").skip(1));
+    assert_eq!(photos.len(), 60);
+    assert_eq!(photos.iter().rposition(|photo| photo.contains("<mark>")), Some(14));
+    assert!(["a", "b"].iter().all(|arm| page.contains(&format!(">{arm}</text>"))));
+}
+
+#[test]
 fn several_called_one_and_vague_words() {
     let desk = Desk::new();
     desk.label(&vec![vec!["person", "person", "dog", "cup", "cup"]; 5]);

@@ -50,10 +50,13 @@ impl Labels {
     /// Beside the point, or as near as is free, so that arms with equal scores all show.
     fn add(&mut self, name: &str, x: f64, y: f64) -> Value {
         let letters = Vec::from_iter(name.chars());
-        // Names of files differ at their ends.
-        let text = match letters.len().checked_sub(LABEL_LETTERS) {
-            Some(extra @ 1..) => String::from_iter(['…'].iter().chain(&letters[extra + 1..])),
-            _ => name.into(),
+        // Names of files may differ at either end.
+        let (start, end) = (LABEL_LETTERS / 3, LABEL_LETTERS - LABEL_LETTERS / 3 - 1);
+        let text = match letters.len() > LABEL_LETTERS {
+            true => String::from_iter(
+                [&letters[..start], &['…'], &letters[letters.len() - end..]].concat(),
+            ),
+            false => name.into(),
         };
         let width = text.chars().count() as f64 * LETTER_WIDTH;
         let fits_right = x + LABEL_OFFSET + width <= ACROSS[1];
