@@ -105,7 +105,10 @@ impl Captioner {
             pages: Semaphore::new(PAGES_AT_ONCE),
         };
         let numbered = Vec::from_iter(subjects.iter().enumerate());
-        in_parallel(&numbered, self.service.most_sequences(), |&(index, subject)| {
+        // Each thread keeps some of what it frees, so no more start than can be busy.
+        let photos = subjects.iter().filter(|subject| subject.page().is_none()).count();
+        let threads = self.service.most_sequences().min(photos + PAGES_AT_ONCE);
+        in_parallel(&numbered, threads, |&(index, subject)| {
             let outcome =
                 service::wait_for(self.describe(subject, output.file.as_ref(), &permits))?;
             progress.hidden(|| output.add(index, outcome))?;
