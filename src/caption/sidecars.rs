@@ -43,6 +43,7 @@ impl Sidecars<'_> {
         let mut wanted = Vec::new();
         // `imagefolder` would not use a list above the folders `train` and `test`.
         let mut lists = BTreeMap::<_, String>::new();
+        let folders = Vec::from_iter(self.roots.iter().filter(|root| root.is_dir()));
         for captioned @ Captioned { photo, caption, .. } in all {
             if self.kinds.contains(&Sidecar::Text) {
                 wanted.push((photo.with_extension("txt"), format!("{caption}\n")));
@@ -55,7 +56,7 @@ impl Sidecars<'_> {
             }
             // A photo that is named alone must not shorten its folder's list.
             if self.kinds.contains(&Sidecar::Metadata)
-                && self.roots.iter().any(|root| root != photo && photo.starts_with(root))
+                && folders.iter().any(|folder| photo.starts_with(folder))
                 && let Some(name) = photo.file_name().and_then(OsStr::to_str)
             {
                 let line = json!({"file_name": name, "text": caption});

@@ -100,27 +100,24 @@ impl Grammars {
         most: usize,
         values: Values,
     ) -> Result<Matcher> {
-        self.calls_as_given(tools, style, most, values).or_else(|_| {
-            // The error does not say which tool is at fault, so each is tried alone.
-            let started = Instant::now();
-            let mut tools = tools.to_vec();
-            for tool in tools.iter_mut().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
-                let alone = |tool: &Tool| {
-                    self.json_matcher(arguments_schema(tool)?, values, tool.is_strict)
-                };
-                let outcome = alone(tool).or_else(|error| match tool.is_strict {
-                    true => Err(error),
-                    false => {
-                        schema::keep_names_and_types(&mut tool.parameters);
-                        alone(tool)
-                    }
-                });
-                outcome
-                    .with_context(|| format!("the schema of `{}` cannot be enforced", tool.name))?;
+        if let Ok(matcher) = self.calls_as_given(tools, style, most, values) {
+            return Ok(matcher);
+        }
+        // The error does not say which tool is at fault, so each is tried alone.
+        let alone =
+            |tool: &Tool| self.json_matcher(arguments_schema(tool)?, values, tool.is_strict);
+        let started = Instant::now();
+        let mut tools = tools.to_vec();
+        for tool in tools.iter_mut().take_while(|_| started.elapsed() < TIME_TO_BLAME) {
+            let mut outcome = alone(tool);
+            if outcome.is_err() && !tool.is_strict {
+                schema::keep_names_and_types(&mut tool.parameters);
+                outcome = alone(tool);
             }
-            let matcher = self.calls_as_given(&tools, style, most, values);
-            matcher.map_err(|_| anyhow!("they are too complex to enforce together"))
-        })
+            outcome.with_context(|| format!("the schema of `{}` cannot be enforced", tool.name))?;
+        }
+        let matcher = self.calls_as_given(&tools, style, most, values);
+        matcher.map_err(|_| anyhow!("they are too complex to enforce together"))
     }
 
     fn calls_as_given(

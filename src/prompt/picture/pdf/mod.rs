@@ -45,17 +45,16 @@ pub fn is_pdf(bytes: &[u8]) -> bool {
 }
 
 fn open(file: Vec<u8>) -> Result<Pdf, Fault> {
-    let pdf = Pdf::new(file).map_err(|cause| match cause {
+    Pdf::new(file).map_err(|cause| match cause {
         LoadPdfError::Decryption(_) => Fault::Locked,
         LoadPdfError::Invalid => Fault::Damaged,
-    })?;
-    omissions::check_file(&pdf)?;
-    Ok(pdf)
+    })
 }
 
 /// The nominal size of each page, upright. There is at least one.
 pub fn sizes(file: Vec<u8>) -> Result<Vec<Size>, Fault> {
     let pdf = open(file)?;
+    omissions::check_file(&pdf)?;
     let pixels = |points: f32| ((points * PIXELS_TO_A_POINT) as u32).max(1);
     let size = |page: &Page| <[f32; 2]>::from(page.render_dimensions()).map(pixels).into();
     match pdf.pages().len() {

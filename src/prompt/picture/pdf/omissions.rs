@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use flate2::read::DeflateDecoder;
 use hayro::hayro_interpret::font::{Glyph, GlyphRun};
 use hayro::hayro_interpret::hayro_cmap::BfString;
+use hayro::hayro_interpret::util::RectExt;
 use hayro::hayro_interpret::{
     BlendMode, ClipPath, Context, Device, DrawMode, DrawProps, Image, ImageDrawProps,
     InterpreterCache, InterpreterSettings, SoftMask, interpret_page,
@@ -12,7 +13,7 @@ use hayro::hayro_interpret::{
 use hayro::hayro_syntax::object::{self, Array, Dict, Name, Stream};
 use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{Filter, Pdf};
-use hayro::kurbo::{Affine, BezPath, Rect};
+use hayro::kurbo::{Affine, BezPath};
 
 use super::Fault;
 
@@ -94,8 +95,7 @@ fn is_filled(field: &Dict) -> bool {
 /// The fonts that stand in for missing ones have only the letters of western Europe.
 pub fn has_blank_letters(page: &Page) -> bool {
     let (cache, settings) = (InterpreterCache::new(), InterpreterSettings::default());
-    let area = page.intersected_crop_box();
-    let area = Rect::new(area.x0, area.y0, area.x1, area.y1);
+    let area = page.intersected_crop_box().to_kurbo();
     let mut context = Context::new(Affine::IDENTITY, area, &cache, page.xref(), settings);
     let mut finder = BlankLetters { is_found: false };
     interpret_page(page, &mut context, &mut finder);
